@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <iosfwd>
+#include <span>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "core/dtype.h"
+
+namespace jax_devops {
+
+// A view of sizes that prints as [2, 3].
+struct Shape : std::span<const int64_t> {
+  using span::span;
+  Shape(std::span<const int64_t> dims) : span(dims) {}
+  // Refuses a product that overflows.
+  int64_t count() const;
+  friend bool operator==(Shape a, Shape b);
+  friend std::ostream& operator<<(std::ostream& out, Shape shape);
+};
+
+// A dense row-major array of XLA's. Negative axes count from the end.
+struct Buffer {
+  Dtype dtype;
+  Shape shape;
+  void* data;
+  const char* name = "";
+
+  int rank() const { return static_cast<int>(shape.size()); }
+  int64_t dim(int axis) const { return shape[Index(axis)]; }
+  Shape before(int axis) const { return shape.first(Index(axis)); }
+  Shape after(int axis) const { return shape.subspan(Index(axis) + 1); }
+  Shape last(int axes) const { return shape.last(axes); }
+  int Index(int axis) const { return axis < 0 ? axis + rank() : axis; }
+};
+
+struct Attribute {
+  std::string_view name;
+  std::variant<bool, int64_t, double, std::span<const int64_t>> value;
+};
+
+// One custom call, as XLA made it and still unchecked. An op's Parse takes the buffers in order.
+class Call {
+ public:
+  std::vector<Buffer> operands;
+  std::vector<Buffer> results;
+  std::vector<Attribute> attributes;
+
+  Buffer Operand(const char* name, int min_rank = 0);
+  Buffer Result(const char* name, int min_rank = 0);
+
+  bool Flag(std::string_view name);
+  int64_t Int(std::string_view name);
+  double Float(std::string_view name);
+  Shape Ints(std::string_view name, size_t count);
+  // An attribute that names an axis of `buffer`, counted from the end so that vmap keeps it valid.
+  int Axis(std::string_view name, const Buffer& buffer);
+
+  // Refuses whatever Parse did not take.
+  void Finish() const;
+  // Whether no result has an element, which leaves a back end nothing to do.
+  bool IsEmpty() const;
+
+ private:
+  template <class T>
+  T Get(std::string_view name, const char* kind);
+
+  size_t operands_taken_ = 0;
+  size_t results_taken_ = 0;
+  size_t attributes_taken_ = 0;
+};
+
+}  // namespace jax_devops

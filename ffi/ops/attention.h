@@ -1,0 +1,64 @@
+#pragma once
+
+#include "core/batch.h"
+#include "core/dtype.h"
+
+namespace jax_devops::ops {
+
+// What the forward and the backward pass share.
+//
+// q, k, v, the result and their gradients keep their rows on `sequence_axis` (-2, or further out
+// for JAX's [B, T, N, H]) and their dense features on the last axis. All other axes are batch
+// axes, which broadcast; grouped heads arrive as such an axis. Every other buffer has the batch
+// axes first: bias and mask [batch..., queries or 1, keys or 1], q_offset and kv_length [batch...].
+// Attributes: scale, causal, sequence_axis, has_bias, has_mask, has_q_offset, has_kv_length.
+//
+// Query i sees key j if j < kv_length (clamped to [0, keys]), the mask is true and, when causal,
+// j <= i + q_offset, in 64 bits. The score of an unseen key is replaced by -inf, whatever it was.
+// A row with no score above -inf gives 0 and a log-sum-exp of -inf, and takes no gradient. A NaN or
+// +inf score makes its row NaN. Rows of k and v from kv_length on are never read.
+struct AttentionInputs {
+  enum { kQ, kK, kV, kBias, kMask, kQOffset, kKvLength, kOut, kLse, kInputCount };
+  Dtype dtype;
+  Dtype bias_dtype;  // `dtype` or float32.
+  const void* q;
+  const void* k;
+  const void* v;
+  const void* bias;  // This and the next three are null if absent.
+  const uint8_t* mask;
+  const int32_t* q_offset;
+  const int32_t* kv_length;
+  int64_t queries, keys, head_dim, value_dim;  // Any of them may be 0.
+  int64_t q_row, k_row, v_row, out_row;        // Strides between rows.
+  int64_t bias_row, bias_column;               // 0 where it broadcasts; columns are 0 or 1.
+  int64_t mask_row, mask_column;
+  double scale;
+  bool causal;
+};
+
+// (q, k, v[, bias][, mask][, q_offset][, kv_length]) -> (out, lse).
+struct Attention : AttentionInputs {
+  void* out;
+  void* lse;  // [batch..., queries] in the compute type: log(sum(exp(score))), in natural units.
+  Batch<kInputCount> batch;
+};
+
+// (the same operands, dout, lse, delta) -> (dq, dk, dv[, dbias]). More attributes: has_dbias.
+// With p = exp(score - lse) and ds = p * (dout @ v.T - delta), both 0 for unseen keys:
+// dq = scale * ds @ k, dk = scale * ds.T @ q, dv = p.T @ dout and dbias = ds.
+// Results are in the compute type and never broadcast: every example writes all of its own.
+struct AttentionGrad : AttentionInputs {
+  enum { kDq = kInputCount, kDk, kDv, kDbias, kCount };
+  const void* dout;   // Laid out like the result: kOut, out_row.
+  const void* lse;    // This and delta are laid out like the forward pass's lse: kLse.
+  const void* delta;  // sum(out * dout) along each row, in the compute type.
+  void* dq;
+  void* dk;
+  void* dv;
+  void* dbias;  // [batch..., queries or 1, keys], or null.
+  int64_t dq_row, dk_row, dv_row;
+  int64_t dbias_row;  // `keys`, or 0 if ds is summed over the queries.
+  Batch<kCount> batch;
+};
+
+}  // namespace jax_devops::ops
