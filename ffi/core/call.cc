@@ -13,8 +13,14 @@ Buffer Take(const std::vector<Buffer>& buffers, size_t& taken, const char* name,
   buffer.name = name;
   Require(buffer.rank() >= min_rank, name, " must have rank ", min_rank, " or more, got shape ",
           buffer.shape);
-  buffer.shape.count();
+  Require(buffer.shape.count() <= INT64_MAX / 16, name, " is too large: ", buffer.shape);
   return buffer;
+}
+
+bool Overlap(const Buffer& a, const Buffer& b) {
+  const auto a_start = reinterpret_cast<uintptr_t>(a.data);
+  const auto b_start = reinterpret_cast<uintptr_t>(b.data);
+  return std::max(a_start, b_start) < std::min(a_start + a.bytes(), b_start + b.bytes());
 }
 
 }  // namespace
@@ -63,7 +69,8 @@ double Call::Float(std::string_view name) { return Get<double>(name, "a float64"
 
 Shape Call::Ints(std::string_view name, size_t count) {
   const Shape values = Get<std::span<const int64_t>>(name, "an int64 array");
-  Require(values.size() == count, "attribute ", name, " must hold ", count, " values, got ", values);
+  Require(values.size() == count, "attribute ", name, " must hold ", count, " values, got ",
+          values);
   return values;
 }
 
@@ -81,6 +88,13 @@ void Call::Finish() const {
           results.size());
   Require(attributes_taken_ == attributes.size(), "takes ", attributes_taken_, " attributes, got ",
           attributes.size());
+  for (const Buffer& result : results) {
+    for (const Buffer& operand : operands) {
+      const bool same = result.data == operand.data && result.bytes() == operand.bytes();
+      Require(!Overlap(result, operand) || (in_place_ && same),
+              "a result may not share memory with an operand");
+    }
+  }
 }
 
 bool Call::IsEmpty() const {

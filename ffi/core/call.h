@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <iosfwd>
+#include <memory>
 #include <span>
 #include <string_view>
 #include <variant>
@@ -33,6 +34,7 @@ struct Buffer {
   Shape before(int axis) const { return shape.first(Index(axis)); }
   Shape after(int axis) const { return shape.subspan(Index(axis) + 1); }
   Shape last(int axes) const { return shape.last(axes); }
+  int64_t bytes() const { return shape.count() * SizeOf(dtype); }
   int Index(int axis) const { return axis < 0 ? axis + rank() : axis; }
 };
 
@@ -58,7 +60,18 @@ class Call {
   // An attribute that names an axis of `buffer`, counted from the end so that vmap keeps it valid.
   int Axis(std::string_view name, const Buffer& buffer);
 
-  // Refuses whatever Parse did not take.
+  // Lets the one result be the same memory as the one operand.
+  void AllowInPlace() { in_place_ = true; }
+
+  // An array that lives as long as the call.
+  template <class T>
+  T* Allocate(size_t count) {
+    std::shared_ptr<T[]> array(new T[count]);
+    owned_.emplace_back(array, array.get());
+    return array.get();
+  }
+
+  // Refuses whatever Parse did not take, and results that overlap an operand.
   void Finish() const;
   // Whether no result has an element, which leaves a back end nothing to do.
   bool IsEmpty() const;
@@ -70,6 +83,8 @@ class Call {
   size_t operands_taken_ = 0;
   size_t results_taken_ = 0;
   size_t attributes_taken_ = 0;
+  bool in_place_ = false;
+  std::vector<std::shared_ptr<void>> owned_;
 };
 
 }  // namespace jax_devops

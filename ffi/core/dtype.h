@@ -7,7 +7,21 @@
 namespace jax_devops {
 
 enum class Dtype : int32_t {
-  kBool, kI8, kI16, kI32, kI64, kU8, kU16, kU32, kU64, kF16, kBF16, kF32, kF64, kC64, kC128,
+  kBool,
+  kI8,
+  kI16,
+  kI32,
+  kI64,
+  kU8,
+  kU16,
+  kU32,
+  kU64,
+  kF16,
+  kBF16,
+  kF32,
+  kF64,
+  kC64,
+  kC128,
 };
 
 JAX_DEVOPS_INLINE int SizeOf(Dtype dtype) {
@@ -24,7 +38,9 @@ JAX_DEVOPS_INLINE const char* NameOf(Dtype dtype) {
 }
 
 JAX_DEVOPS_INLINE bool IsFloat(Dtype dtype) { return dtype >= Dtype::kF16 && dtype <= Dtype::kF64; }
-JAX_DEVOPS_INLINE bool IsInteger(Dtype dtype) { return dtype >= Dtype::kI8 && dtype <= Dtype::kU64; }
+JAX_DEVOPS_INLINE bool IsInteger(Dtype dtype) {
+  return dtype >= Dtype::kI8 && dtype <= Dtype::kU64;
+}
 JAX_DEVOPS_INLINE bool IsComplex(Dtype dtype) { return dtype >= Dtype::kC64; }
 
 // The type in which arithmetic on a float type is done.

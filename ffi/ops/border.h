@@ -75,7 +75,9 @@ JAX_DEVOPS_INLINE BorderPoint<T> LocatePoint(const T* box, int side, int64_t ste
                                              int64_t pool_size, int64_t height, int64_t width) {
   const int start = side & 2, moving = side & 1;
   const T from = box[start + moving], to = box[2 - start + moving], fixed = box[start + 1 - moving];
-  const T along = step == 0 ? from : step == pool_size ? to : from + (to - from) * T(step) / T(pool_size);
+  const T along = step == 0           ? from
+                  : step == pool_size ? to
+                                      : from + (to - from) * T(step) / T(pool_size);
   return {LocateTap(moving ? fixed : along, width), LocateTap(moving ? along : fixed, height)};
 }
 

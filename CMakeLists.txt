@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.26)
+project(jax_devops LANGUAGES CXX)
+
+option(JAX_DEVOPS_WERROR "Treat warnings as errors" OFF)
+set(JAX_DEVOPS_SANITIZE "" CACHE STRING "Sanitizers for the host code, such as address,undefined")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+include(cmake/PythonPackages.cmake)
+
+# What all host code is compiled with.
+add_library(jax_devops_options INTERFACE)
+target_include_directories(jax_devops_options INTERFACE ffi)
+target_compile_options(jax_devops_options INTERFACE -Wall -Wextra $<$<BOOL:${JAX_DEVOPS_WERROR}>:-Werror>)
+if(JAX_DEVOPS_SANITIZE)
+  target_compile_options(jax_devops_options INTERFACE -fsanitize=${JAX_DEVOPS_SANITIZE} -fno-sanitize-recover=all)
+  target_link_options(jax_devops_options INTERFACE -fsanitize=${JAX_DEVOPS_SANITIZE})
+endif()
+
+add_subdirectory(ffi/cpu)
+add_subdirectory(ffi/gpu)
+add_subdirectory(ffi/ascend)
+
+python_package_dir(jaxlib jaxlib_dir)
+python_package_version(jaxlib jaxlib_version)
+file(GLOB handler_sources CONFIGURE_DEPENDS ffi/core/*.cc ffi/ops/parse/*.cc ffi/xla/*.cc)
+add_library(jax_devops_handlers STATIC ${handler_sources})
+target_include_directories(jax_devops_handlers SYSTEM PRIVATE ${jaxlib_dir}/include)
+target_link_libraries(jax_devops_handlers PUBLIC jax_devops_options jax_devops_cpu jax_devops_gpu jax_devops_ascend)
+
+python_package_dir(nanobind nanobind_dir)
+find_package(nanobind CONFIG REQUIRED PATHS ${nanobind_dir}/cmake NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH)
+nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN jax_devops ffi/module.cc)
+target_compile_definitions(_native PRIVATE JAX_DEVOPS_JAXLIB_VERSION="${jaxlib_version}")
+target_link_libraries(_native PRIVATE jax_devops_handlers)
+install(TARGETS _native LIBRARY DESTINATION jax_devops)

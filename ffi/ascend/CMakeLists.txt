@@ -1,0 +1,1 @@
+add_library(jax_devops_ascend INTERFACE)

@@ -1,0 +1,27 @@
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(default_isas avx512 avx2 baseline)
+else()
+  set(default_isas baseline)
+endif()
+set(JAX_DEVOPS_CPU_ISAS "${default_isas}" CACHE STRING "Instruction sets to compile the CPU kernels for")
+
+set(flags_avx2 -mavx2 -mfma -mf16c)
+set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+
+file(GLOB shared_sources CONFIGURE_DEPENDS *.cc)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS kernels/*.cc)
+
+add_library(jax_devops_cpu STATIC ${shared_sources})
+target_link_libraries(jax_devops_cpu PUBLIC jax_devops_options)
+
+foreach(isa IN LISTS JAX_DEVOPS_CPU_ISAS)
+  if(NOT isa IN_LIST default_isas)
+    message(FATAL_ERROR "JAX_DEVOPS_CPU_ISAS holds '${isa}'; choose from: ${default_isas}")
+  endif()
+  add_library(jax_devops_cpu_${isa} OBJECT ${kernel_sources})
+  target_link_libraries(jax_devops_cpu_${isa} PRIVATE jax_devops_options)
+  target_compile_options(jax_devops_cpu_${isa} PRIVATE ${flags_${isa}})
+  target_compile_definitions(jax_devops_cpu_${isa} PRIVATE JAX_DEVOPS_ISA=${isa} JAX_DEVOPS_ISA_NAME="${isa}")
+  target_sources(jax_devops_cpu PRIVATE $<TARGET_OBJECTS:jax_devops_cpu_${isa}>)
+  set_property(SOURCE dispatch.cc APPEND PROPERTY COMPILE_DEFINITIONS JAX_DEVOPS_BUILT_${isa})
+endforeach()

@@ -1,0 +1,1 @@
+add_library(jax_devops_gpu INTERFACE)

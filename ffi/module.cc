@@ -1,0 +1,31 @@
+// Hands Python the table of targets and what each back end knows about this machine.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "ascend/kernels.h"
+#include "cpu/dispatch.h"
+#include "gpu/launch.h"
+#include "xla/targets.h"
+
+namespace nb = nanobind;
+using namespace jax_devops;
+
+NB_MODULE(_native, module) {
+  module.attr("JAXLIB_VERSION") = JAX_DEVOPS_JAXLIB_VERSION;
+  module.def("targets", [] {
+    nb::dict table;
+    for (const xla::Target& target : xla::Targets()) {
+      table[nb::make_tuple(target.backend, target.op)] = nb::capsule(target.handler);
+    }
+    return table;
+  });
+  module.def("supported_cpu_isas", cpu::SupportedIsas);
+  module.def("selected_cpu_isa", cpu::SelectedIsa);
+  module.def("select_cpu_isa", cpu::SelectIsa);
+  const nb::call_guard<nb::gil_scoped_release> slow;
+  module.def("describe_hip", [] { return gpu::Describe(Vendor::kHip); }, slow);
+  module.def("describe_cuda", [] { return gpu::Describe(Vendor::kCuda); }, slow);
+  module.def("describe_ascend", ascend::Describe, slow);
+}
