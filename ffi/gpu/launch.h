@@ -10,6 +10,16 @@ namespace jax_devops::gpu {
 template <class Op>
 void Run(const Op&, const Stream&) = delete;
 
-inline Facts Describe(Vendor) { return {}; }
+// Ops that memory bandwidth bounds.
+void Run(const ops::LeakyRelu& op, const Stream& stream);
+
+// Matrix products and convolutions.
+
+// Attention.
+
+// The keys are "built_for" and, as far as they are known, "library", "version", "error" and for
+// each ordinal N "device N", "device N architecture" and "device N code", which is "" if none runs
+// there.
+Facts Describe(Vendor vendor);
 
 }  // namespace jax_devops::gpu

@@ -1,0 +1,71 @@
+# Compiles GPU kernels without ROCm or CUDA: one module per source file and architecture.
+
+# Sets gpu_clang and gpu_lld, and gpu_include_flags for the compiler's own headers.
+function(find_gpu_tools)
+  if(JAX_DEVOPS_GPU_CLANG)
+    execute_process(COMMAND "${JAX_DEVOPS_GPU_CLANG}" -print-prog-name=ld.lld
+      OUTPUT_VARIABLE lld OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE failed)
+    if(failed)
+      message(FATAL_ERROR "JAX_DEVOPS_GPU_CLANG must name a clang; ${JAX_DEVOPS_GPU_CLANG} does not run")
+    endif()
+    set(gpu_clang "${JAX_DEVOPS_GPU_CLANG}" PARENT_SCOPE)
+    set(gpu_lld "${lld}" PARENT_SCOPE)
+    set(gpu_include_flags -nostdlibinc PARENT_SCOPE)
+    return()
+  endif()
+  python_package_dir(ziglang zig_dir)
+  python_package_version(ziglang zig_version)
+  # A compiler cache wants the compiler as one word, and tells compilers apart by their content.
+  set(wrapper "${PROJECT_BINARY_DIR}/zig/clang")
+  file(CONFIGURE OUTPUT "${wrapper}"
+    CONTENT "#!/bin/sh\n# ziglang ${zig_version}\nexec \"${zig_dir}/zig\" clang \"$@\"\n")
+  file(CHMOD "${wrapper}" PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE)
+  set(gpu_clang "${wrapper}" PARENT_SCOPE)
+  set(gpu_lld "${zig_dir}/zig" ld.lld PARENT_SCOPE)
+  set(gpu_include_flags -nostdinc -isystem "${zig_dir}/lib/include" PARENT_SCOPE)
+endfunction()
+
+# Compiles `source` to assembly text. Further arguments are the vendor's flags.
+function(compile_gpu_source source output)
+  set(launcher "")
+  if(CMAKE_CXX_COMPILER_LAUNCHER)
+    set(launcher ${CMAKE_COMMAND} -E env CCACHE_COMPILERCHECK=content ${CMAKE_CXX_COMPILER_LAUNCHER})
+  endif()
+  set(werror "")
+  if(JAX_DEVOPS_WERROR)
+    set(werror -Werror)
+  endif()
+  # Contraction stays within an expression, so that the source decides where results are rounded.
+  set(flags ${ARGN} --cuda-device-only -fuse-cuid=none -std=c++20 -O3 -ffreestanding -fbuiltin
+    -ffp-contract=on -fno-strict-aliasing -Wall -Wextra ${werror} ${gpu_include_flags}
+    "-I${PROJECT_SOURCE_DIR}/ffi")
+  # Clang ignores -MD for HIP device code, so a preprocessor pass lists the headers.
+  add_custom_command(OUTPUT "${output}"
+    COMMAND "${gpu_clang}" ${flags} -E "${source}" -o /dev/null
+      -Xclang -dependency-file -Xclang "${output}.d" -Xclang -MT -Xclang "${output}"
+    COMMAND ${launcher} "${gpu_clang}" ${flags} -S "${source}" -o "${output}"
+    DEPENDS "${source}" "${gpu_clang}"
+    DEPFILE "${output}.d"
+    WORKING_DIRECTORY "${PROJECT_BINARY_DIR}"
+    VERBATIM)
+endfunction()
+
+# Builds <stem>.s, which the emulator reads, and the code object <stem>.co from it.
+function(add_hip_module source arch stem)
+  # XLA's buffers are coarse-grained memory, on which the float atomic instructions work.
+  compile_gpu_source("${source}" "${stem}.s" -x hip --offload-arch=${arch} -nogpuinc -nogpulib
+    --no-gpu-bundle-output -mcode-object-version=5 -munsafe-fp-atomics)
+  add_custom_command(OUTPUT "${stem}.co"
+    COMMAND "${gpu_clang}" -target amdgcn-amd-amdhsa -mcpu=${arch} -mcode-object-version=5
+      -c "${stem}.s" -o "${stem}.o"
+    COMMAND ${gpu_lld} -shared --no-undefined "${stem}.o" -o "${stem}.co"
+    DEPENDS "${stem}.s"
+    BYPRODUCTS "${stem}.o"
+    VERBATIM)
+endfunction()
+
+# Builds <stem>.ptx, which NVIDIA's driver compiles for that architecture or any later one.
+function(add_cuda_module source arch stem)
+  compile_gpu_source("${source}" "${stem}.ptx" -x cuda --cuda-gpu-arch=${arch} -nocudainc -nocudalib
+    --cuda-feature=+ptx78 -Wno-unknown-cuda-version)
+endfunction()
