@@ -1,0 +1,181 @@
+// A wave's 16 x 16 matrix product, with one interface on every architecture. All lanes of the wave
+// must take part in each call.
+#pragma once
+
+#include "gpu/device/math.h"
+#include "gpu/device/wave.h"
+#include "gpu/kernels/tile/instructions.h"
+#include "gpu/kernels/tile/lds_tile.h"
+
+namespace jax_devops::gpu::tile {
+
+template <bool kFirst, class First, class Second>
+struct Choose {
+  using Type = First;
+};
+template <class First, class Second>
+struct Choose<false, First, Second> {
+  using Type = Second;
+};
+
+template <class T>
+using Layout = typename Choose<kHasMatrixUnit<T>, MatrixLayout, FmaLayout<kWaveSize>>::Type;
+
+template <class T>
+inline constexpr bool kLoadsBlocks = kSame<Layout<T>, MmaLayout>;
+
+template <class T>
+struct Accumulator {
+  Compute<T> at[Layout<T>::kRows][Layout<T>::kColumns];
+};
+
+// 16 rows of A or columns of B, by Layout<T>::kDepth terms.
+template <class T, Side kSide>
+struct Operand {
+  static constexpr int kSlots = Layout<T>::Slots(kSide);
+  // Words, unless single terms are used: the compiler would repack 16-bit elements.
+  using Terms =
+      typename Choose<kHasMatrixUnit<T> && sizeof(T) == 2, Vector<uint32_t, Layout<T>::kRun / 2>,
+                      Pack<Compute<T>, Layout<T>::kRun>>::Type;
+  Terms slots[kSlots];
+};
+
+template <class T, Side kSide>
+  requires kLoadsBlocks<T>
+struct Operand<T, kSide> {
+  Pack<uint32_t, 4> words;
+};
+
+template <class T>
+using OperandA = Operand<T, Side::kA>;
+template <class T>
+using OperandB = Operand<T, Side::kB>;
+
+template <class Terms, class T, int N>
+JAX_DEVOPS_DEVICE Terms ToTerms(Pack<T, N> run) {
+  if constexpr (sizeof(Terms) == sizeof(run)) {
+    return As<Terms>(run);
+  } else {
+    Terms terms;
+#pragma unroll
+    for (int i = 0; i < N; ++i) terms[i] = run[i];
+    return terms;
+  }
+}
+
+// The operand at row or column `outer` and term `k` of a tile that is [outer][k] if kMajor is
+// kDepth, and else [k][outer].
+template <Side kSide, Major kMajor, class Tile, class T = typename Tile::Element>
+JAX_DEVOPS_DEVICE Operand<T, kSide> LoadOperand(const Tile& tile, int outer, int k) {
+  using L = Layout<T>;
+  const int lane = LaneIndex();
+  const T* corner = kMajor == Major::kDepth ? tile.At(outer, k) : tile.At(k, outer);
+  if constexpr (kLoadsBlocks<T>) {
+    const T* row = corner + (L::SourceRow(kSide, kMajor, lane) * Tile::kPitch +
+                             L::SourceColumn(kSide, kMajor, lane));
+    return {LoadBlocks<kMajor == Major::kOuter>(row)};
+  } else {
+    constexpr int kSlots = L::Slots(kSide);
+    Pack<T, L::kRun> runs[kSlots];
+    if constexpr (kMajor == Major::kDepth) {
+      const T* first = corner + (L::FirstOuter(kSide, lane) * Tile::kPitch + L::FirstTerm(lane));
+#pragma unroll
+      for (int s = 0; s < kSlots; ++s) runs[s] = LoadPack<L::kRun>(first + s * Tile::kPitch);
+    } else {
+      const T* first = corner + (L::FirstTerm(lane) * Tile::kPitch + L::FirstOuter(kSide, lane));
+#pragma unroll
+      for (int i = 0; i < L::kRun; ++i) {
+        const Pack<T, kSlots> across = LoadPack<kSlots>(first + i * Tile::kPitch);
+#pragma unroll
+        for (int s = 0; s < kSlots; ++s) runs[s][i] = across[s];
+      }
+    }
+    Operand<T, kSide> operand;
+#pragma unroll
+    for (int s = 0; s < kSlots; ++s) {
+      operand.slots[s] = ToTerms<typename Operand<T, kSide>::Terms>(runs[s]);
+    }
+    return operand;
+  }
+}
+
+template <Major kMajor, class Tile>
+JAX_DEVOPS_DEVICE auto LoadA(const Tile& tile, int row, int k) {
+  return LoadOperand<Side::kA, kMajor>(tile, row, k);
+}
+
+template <Major kMajor, class Tile>
+JAX_DEVOPS_DEVICE auto LoadB(const Tile& tile, int column, int k) {
+  return LoadOperand<Side::kB, kMajor>(tile, column, k);
+}
+
+// sums[row][column] += the sum over k of a[row][k] * b[column][k].
+template <class T>
+JAX_DEVOPS_DEVICE void Mma(Accumulator<T>& sums, const OperandA<T>& a, const OperandB<T>& b) {
+  using L = Layout<T>;
+  if constexpr (kLoadsBlocks<T>) {
+    sums = As<Accumulator<T>>(MatrixMultiply<T>(a.words, b.words, As<Pack<float, 8>>(sums)));
+  } else if constexpr (kHasMatrixUnit<T>) {
+    using Sums = Vector<float, L::kColumns>;
+    sums = As<Accumulator<T>>(MatrixMultiply<T>(a.slots[0], b.slots[0], As<Sums>(sums)));
+  } else {
+#pragma unroll
+    for (int k = 0; k < L::kDepth; ++k) {
+#pragma unroll
+      for (int r = 0; r < L::kRows; ++r) {
+#pragma unroll
+        for (int c = 0; c < L::kColumns; ++c) {
+          sums.at[r][c] = Fma(a.slots[r][k], b.slots[c][k], sums.at[r][c]);
+        }
+      }
+    }
+  }
+}
+
+// Columns k to k + kDepth of `sums`, as the terms of the next product's A. A matrix unit gets them
+// rounded to T.
+template <class T>
+JAX_DEVOPS_DEVICE OperandA<T> ToOperand(const Accumulator<T>& sums, int k = 0) {
+  using L = Layout<T>;
+  OperandA<T> operand;
+  if constexpr (!kHasMatrixUnit<T>) {
+    const int holder = (LaneIndex() & ~L::kRowLanes) + k / L::kColumns;
+#pragma unroll
+    for (int r = 0; r < L::kRows; ++r) {
+#pragma unroll
+      for (int c = 0; c < L::kColumns; ++c) operand.slots[r][c] = Shuffle(sums.at[r][c], holder);
+    }
+  } else if constexpr (kLoadsBlocks<T>) {
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      const float* pair = &sums.at[word % 2][word / 2 * 2];
+      operand.words[word] =
+          As<uint32_t>(__builtin_convertvector(Vector<float, 2>{pair[0], pair[1]}, Vector<T, 2>));
+    }
+  } else {
+    const auto own =
+        __builtin_convertvector(As<Vector<float, L::kColumns>>(sums), Vector<T, L::kColumns>);
+    if constexpr (L::kRun == L::kColumns) {
+      operand = As<OperandA<T>>(own);
+    } else {
+      using Half = Vector<uint32_t, 4>;
+      const Half mine = As<Half>(own), theirs = ShuffleXor(mine, 16);
+      const bool low = LaneIndex() < 16;
+      operand.slots[0].lo = low ? mine : theirs;
+      operand.slots[0].hi = low ? theirs : mine;
+    }
+  }
+  return operand;
+}
+
+// Combines `value` over the lanes that hold parts of the same rows. All of them get the result.
+template <class T, class Value, class Combine>
+JAX_DEVOPS_DEVICE Value ReduceRow(Value value, Combine combine) {
+#pragma unroll
+  for (int mask = 1; mask < kWaveSize; mask *= 2) {
+    if (mask & Layout<T>::kRowLanes) value = combine(value, ShuffleXor(value, mask));
+  }
+  return value;
+}
+
+}  // namespace jax_devops::gpu::tile

@@ -1,0 +1,179 @@
+// Each architecture's matrix and copy instructions. Nothing else in the tile layer names a vendor.
+#pragma once
+
+#include "gpu/device/pack.h"
+#include "gpu/kernels/tile/layout.h"
+
+namespace jax_devops::gpu::tile {
+
+template <class To, class From>
+JAX_DEVOPS_DEVICE To As(const From& from) {
+  return __builtin_bit_cast(To, from);
+}
+
+// Four 8 x 8 blocks of 16-bit elements; each lane names one of their rows. Only for MmaLayout.
+template <bool kTransposed, class T>
+JAX_DEVOPS_DEVICE Pack<uint32_t, 4> LoadBlocks(const T* row);
+
+// MatrixLayout is the layout of MatrixMultiply, and kHasMatrixUnit says which types that takes.
+// float32 uses only an exact instruction, never TF32.
+#if defined(__GFX9__)
+
+using MatrixLayout = MfmaLayout;
+template <class T>
+inline constexpr bool kHasMatrixUnit = sizeof(T) <= 4;
+
+template <class T, class Operand>
+JAX_DEVOPS_DEVICE Vector<float, 4> MatrixMultiply(Operand a, Operand b, Vector<float, 4> sums) {
+  if constexpr (kSame<T, f16>) {
+    using Terms = Vector<f16, 4>;
+    return __builtin_amdgcn_mfma_f32_16x16x16f16(As<Terms>(b), As<Terms>(a), sums, 0, 0, 0);
+  } else if constexpr (kSame<T, bf16>) {
+    using Terms = Vector<short, 4>;
+    return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(As<Terms>(b), As<Terms>(a), sums, 0, 0, 0);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      sums = __builtin_amdgcn_mfma_f32_16x16x4f32(b[i], a[i], sums, 0, 0, 0);
+    }
+    return sums;
+  }
+}
+
+#elif defined(__GFX11__)
+
+using MatrixLayout = Wmma11Layout;
+template <class T>
+inline constexpr bool kHasMatrixUnit = sizeof(T) == 2;
+
+template <class T, class Operand>
+JAX_DEVOPS_DEVICE Vector<float, 8> MatrixMultiply(Operand a, Operand b, Vector<float, 8> sums) {
+  if constexpr (kSame<T, f16>) {
+    using Terms = Vector<f16, 16>;
+    return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(As<Terms>(b), As<Terms>(a), sums);
+  } else {
+    using Terms = Vector<short, 16>;
+    return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(As<Terms>(b), As<Terms>(a), sums);
+  }
+}
+
+#elif defined(__GFX12__)
+
+using MatrixLayout = Wmma12Layout;
+template <class T>
+inline constexpr bool kHasMatrixUnit = sizeof(T) == 2;
+
+template <class T, class Operand>
+JAX_DEVOPS_DEVICE Vector<float, 8> MatrixMultiply(Operand a, Operand b, Vector<float, 8> sums) {
+  if constexpr (kSame<T, f16>) {
+    using Terms = Vector<f16, 8>;
+    return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(As<Terms>(b), As<Terms>(a), sums);
+  } else {
+    using Terms = Vector<short, 8>;
+    return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(As<Terms>(b), As<Terms>(a), sums);
+  }
+}
+
+#elif defined(__AMDGCN__)
+
+using MatrixLayout = void;
+template <class T>
+inline constexpr bool kHasMatrixUnit = false;
+
+#else
+
+using MatrixLayout = MmaLayout;
+template <class T>
+inline constexpr bool kHasMatrixUnit = sizeof(T) == 2;
+
+#define JAX_DEVOPS_MMA(type)                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                   \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
+      : "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 4]), "+f"(sums[i + 5]) \
+      : "r"(a.of[0]), "r"(a.of[1]), "r"(a.of[2]), "r"(a.of[3]), "r"(b.of[i]), "r"(b.of[i + 1]))
+
+template <class T, class Operand>
+JAX_DEVOPS_DEVICE Pack<float, 8> MatrixMultiply(Operand a, Operand b, Pack<float, 8> sums) {
+#pragma unroll
+  for (int i = 0; i < 4; i += 2) {
+    if constexpr (kSame<T, f16>) {
+      JAX_DEVOPS_MMA("f16");
+    } else {
+      JAX_DEVOPS_MMA("bf16");
+    }
+  }
+  return sums;
+}
+#undef JAX_DEVOPS_MMA
+
+JAX_DEVOPS_DEVICE uint32_t SharedAddress(const void* pointer) {
+  using Shared = const __attribute__((address_space(3))) void*;
+  return static_cast<uint32_t>(reinterpret_cast<uintptr_t>((Shared)pointer));
+}
+
+template <bool kTransposed, class T>
+JAX_DEVOPS_DEVICE Pack<uint32_t, 4> LoadBlocks(const T* row) {
+  Pack<uint32_t, 4> words;
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(SharedAddress(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(SharedAddress(row))
+                 : "memory");
+  }
+  return words;
+}
+
+#endif
+
+// A copy of 16 bytes from global to shared memory, or of zeros if not `valid`. It is complete after
+// Finish, CommitCopies and an AwaitCopies that leaves fewer groups pending than were committed
+// since.
+#if defined(__AMDGCN__)
+
+inline constexpr bool kAsyncCopies = false;
+
+class PackCopy {
+ public:
+  JAX_DEVOPS_DEVICE void Start(void*, const void* from, bool valid) {
+    using Global = const __attribute__((address_space(1))) Vector<uint32_t, 4>*;
+    words_ = 0;
+    if (valid) words_ = *(Global)from;
+  }
+  JAX_DEVOPS_DEVICE void Finish(void* to) const { *static_cast<Vector<uint32_t, 4>*>(to) = words_; }
+
+ private:
+  Vector<uint32_t, 4> words_;
+};
+
+JAX_DEVOPS_DEVICE void CommitCopies() {}
+template <int kPending>
+JAX_DEVOPS_DEVICE void AwaitCopies() {}
+
+#else
+
+inline constexpr bool kAsyncCopies = true;
+
+class PackCopy {
+ public:
+  JAX_DEVOPS_DEVICE void Start(void* to, const void* from, bool valid) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
+                 "l"(from), "r"(valid ? 16 : 0)
+                 : "memory");
+  }
+  JAX_DEVOPS_DEVICE void Finish(void*) const {}
+};
+
+JAX_DEVOPS_DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kPending>
+JAX_DEVOPS_DEVICE void AwaitCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+#endif
+
+}  // namespace jax_devops::gpu::tile
