@@ -1,0 +1,98 @@
+"""Everywhere that an op can run on this machine, emulators included."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+from collections.abc import Callable
+
+import jax
+import pytest
+
+from jax_devops import _native
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    name: str
+    backend: str
+    switch_on: Callable = contextlib.nullcontext
+    platform: str = "cpu"
+    emulated: bool = False
+    # The first of its back end. The others run the same Python, so some suites leave them out.
+    leads: bool = True
+
+    @property
+    def target(self):
+        """Devices with one target can share compiled code: the CPU picks its kernels per call."""
+        return self.backend if self.backend == "cpu" else self.name
+
+    @contextlib.contextmanager
+    def active(self):
+        with self.switch_on(), jax.default_device(jax.devices(self.platform)[0]):
+            yield
+
+    def __repr__(self):
+        return self.name
+
+
+@contextlib.contextmanager
+def instruction_set(name):
+    before = _native.selected_cpu_isa()
+    _native.select_cpu_isa(name)
+    try:
+        yield
+    finally:
+        _native.select_cpu_isa(before)
+
+
+def _family(backend, names, switch_on, leader=None, **traits):
+    for name in names:
+        leads = name == (leader or names[0])
+        yield Device(name, backend, functools.partial(switch_on, name), leads=leads, **traits)
+
+
+def _real_gpus():
+    for backend, platform in (("cuda", "cuda"), ("hip", "rocm")):
+        with contextlib.suppress(RuntimeError):
+            jax.devices(platform)
+            yield Device(backend, backend, platform=platform)
+
+
+def _emulators():
+    if importlib.util.find_spec("tests.amd"):
+        from tests import amd
+
+        yield from _family("hip", amd.ARCHITECTURES, amd.activate, "gfx942", emulated=True)
+    if importlib.util.find_spec("tests.cann"):
+        from tests import cann
+
+        yield from _family("ascend", list(cann.CHIPS), cann.activate, "Ascend910B", emulated=True)
+
+
+DEVICES = [
+    Device("xla", "xla"),
+    *_family("cpu", _native.supported_cpu_isas(), instruction_set),
+    *_emulators(),
+    *_real_gpus(),
+]
+LEADERS = [device for device in DEVICES if device.leads]
+
+
+def on(devices, names="", cases=((),), slow=lambda device, *case: False):
+    """Runs a test for each device, in its `device` fixture, and each case.
+
+    `names` and `cases` are as for `pytest.mark.parametrize`, with every case a tuple. Pairs for
+    which `slow` is true are left to CI.
+    """
+    params = [
+        pytest.param(
+            device,
+            *case,
+            id="-".join(map(str, (device, *case))),
+            marks=[pytest.mark.ci] if slow(device, *case) else [],
+        )
+        for device in devices
+        for case in cases
+    ]
+    return pytest.mark.parametrize(["device", *names.split()], params, indirect=["device"])

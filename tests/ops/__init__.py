@@ -1,0 +1,1 @@
+"""Generic suites: every test here runs for each record of tests/table."""

@@ -1,0 +1,103 @@
+"""Runs samples on devices. Compiling costs far more than running, so it is batched and shared."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jax_devops as jd
+from tests.table import OPS
+from tests.table.dtypes import NEEDS_X64
+from tests.table.expected import Expected
+
+EVERY_OP = [(op,) for op in OPS.values()]
+EVERY_DTYPE = [(op, dtype) for op in OPS.values() for dtype in op.dtypes]
+
+# For programs whose XLA parts are not under test: LLVM's optimizer is most of their cost.
+UNOPTIMIZED = {"xla_backend_optimization_level": 0}
+
+
+def function(op, sample, backend):
+    """The op with this sample's parameters, as a function of a dict of operands."""
+    return op.bind(getattr(jd, op.name), sample, backend=backend)
+
+
+def x64_if_needed(dtype, samples=()):
+    """Everything that can runs in JAX's default 32-bit mode."""
+    dtypes = [dtype, *(sample.params.get("dtype") for sample in samples)]
+    return jax.enable_x64(any(name in NEEDS_X64 for name in dtypes))
+
+
+_executables = {}
+
+
+def run(key, program, *arguments, options=None):
+    """Runs `program` under jit, compiling once for each `key`. Returns NumPy arrays."""
+    if key not in _executables:
+        _executables[key] = jax.jit(program).lower(*arguments).compile(options)
+    return jax.tree.map(np.asarray, _executables[key](*arguments))
+
+
+def run_each(key, programs, arguments, options=None):
+    """`run` for a dict of programs, each with its own argument, compiled as one."""
+
+    def together(arguments):
+        return [program(x) for program, x in zip(programs.values(), arguments, strict=True)]
+
+    try:
+        return run((key, *programs), together, arguments, options=options)
+    except Exception:
+        for (name, program), argument in zip(programs.items(), arguments, strict=True):
+            try:
+                run((key, "alone", name), program, argument, options=options)
+            except Exception as error:
+                error.add_note(f"while running {name}")
+                raise error from None
+        raise
+
+
+def accepted(device, op, dtype, samples):
+    """The samples that `device` must run. Only Ascend may refuse, and only as its limits say."""
+    if device.backend != "ascend":
+        return samples
+    kept = []
+    for sample in samples:
+        operands = sample.operands(dtype)
+        try:
+            op.bind(getattr(jd.shapes, op.name), sample, backend="ascend", chip=device.name)(
+                operands
+            )
+            kept.append(sample)
+        except jd.BackendError:
+            with pytest.raises(jd.BackendError, match=op.name):
+                jax.eval_shape(function(op, sample, "ascend"), operands)
+    return tuple(kept)
+
+
+@functools.lru_cache(maxsize=4096)
+def expected(op, sample, dtype):
+    return Expected(op, sample.operands(dtype), sample.params)
+
+
+def results(device, op, dtype, samples):
+    programs = {sample: function(op, sample, device.backend) for sample in samples}
+    operands = [sample.operands(dtype) for sample in samples]
+    return run_each(("values", device.target, op, dtype), programs, operands)
+
+
+def fail_on(faults):
+    """Fails with every (case, fault) pair that has a fault."""
+    lines = [f"{case}\n    {fault}" for case, fault in faults if fault]
+    if lines:
+        pytest.fail("\n".join(lines), pytrace=False)
+
+
+def check_values(device, op, dtype, samples):
+    with x64_if_needed(dtype, samples):
+        samples = accepted(device, op, dtype, samples)
+        got = results(device, op, dtype, samples) if samples else []
+    fail_on(
+        (sample, expected(op, sample, dtype).mismatch(result))
+        for sample, result in zip(samples, got, strict=True)
+    )

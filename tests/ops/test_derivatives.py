@@ -1,0 +1,216 @@
+"""Derivatives agree with finite differences, and with those of the plain definition."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from tests.devices import DEVICES, LEADERS, on
+from tests.ops import harness
+from tests.table import OPS
+from tests.table.dtypes import FLOATS, HALVES, eps, widen
+
+# Their reverse pass has kernels, or shapes, of its own. The others' is the same at every size.
+HEAVY = ("softmax", "gemm", "conv", "attention", "border_sample", "border_align")
+
+
+def split(operands):
+    """The operands that take derivatives, and the rest."""
+    floats = {name: x for name, x in operands.items() if x.dtype.name in FLOATS}
+    return floats, {name: x for name, x in operands.items() if name not in floats}
+
+
+def noise(x, seed):
+    return np.random.default_rng(seed).normal(size=x.shape).astype(x.dtype)
+
+
+def distance(got, want, tolerance):
+    """Says how `got` strays from `want` by over `tolerance` of its largest entry, or of 1."""
+    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
+        where = jax.tree_util.keystr(path)
+        if a.shape != b.shape:
+            return f"{where} has the shape {a.shape}, not {b.shape}"
+        error = np.abs(widen(a) - widen(b)).max(initial=0) / np.abs(widen(b)).max(initial=1)
+        if not error <= tolerance:
+            return f"{where} is off by {error:.3g}, more than {tolerance:.3g}"
+    return None
+
+
+def tolerance(*dtypes):
+    """A reverse pass rounds a few intermediates to 16 bits; in wider types, its sums dominate."""
+    return max(eps(dtype) * (3 if np.dtype(dtype).name in HALVES else 100) for dtype in dtypes)
+
+
+def with_float_result(op, dtype, samples):
+    return tuple(s for s in samples if harness.expected(op, s, dtype).dtype.name in FLOATS)
+
+
+def typical(op, dtype):
+    samples = [sample for sample in op.typical if sample in op.samples("core", dtype)]
+    return with_float_result(op, dtype, samples)
+
+
+def gradient_program(op, sample, backend):
+    def program(arguments):
+        floats, rest, cotangent = arguments
+        call = harness.function(op, sample, backend)
+        result, pull_back = jax.vjp(lambda floats: call(floats | rest), floats)
+        return pull_back(cotangent.astype(result.dtype))[0]
+
+    return program
+
+
+def gradient_arguments(op, sample, dtype):
+    result = harness.expected(op, sample, dtype)
+    return *split(sample.operands(dtype)), noise(result.value.astype(result.dtype), 1)
+
+
+@functools.cache
+def plain_gradients(op, dtype, samples):
+    """In float64, of operands that were rounded to `dtype`: one program serves all dtypes."""
+    programs = {sample: gradient_program(op, sample, "xla") for sample in samples}
+    arguments = [jax.tree.map(widen, gradient_arguments(op, s, dtype)) for s in samples]
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        return harness.run_each(("plain gradient", op), programs, arguments, harness.UNOPTIMIZED)
+
+
+def gradient_samples(op, dtype, tier):
+    if tier == "typical":
+        return typical(op, dtype)
+    # NaN in the unwritten part of a cache must not reach the gradients.
+    samples = getattr(op, tier)
+    return tuple(s for s in samples if s.finite or "kv_length" in s.tensors)
+
+
+def gradient_is_slow(device, op, dtype, tier):
+    if dtype not in ("float32", "bfloat16") or tier == "large":
+        return True
+    if device.backend == "cpu":
+        return tier == "edges" and op.name not in ("conv", "attention")
+    return not device.leads or tier == "edges" or (tier == "core" and device.backend != "hip")
+
+
+GRADIENT_CASES = [
+    (op, dtype, tier)
+    for op in OPS.values()
+    for dtype in FLOATS
+    for tier in (("typical", "core", "edges", "large") if op.name in HEAVY else ("typical",))
+]
+
+
+@on(DEVICES, "op dtype tier", GRADIENT_CASES, gradient_is_slow)
+def test_gradient(device, op, dtype, tier):
+    samples = gradient_samples(op, dtype, tier)
+    wanted = dict(zip(samples, plain_gradients(op, dtype, samples), strict=True))
+    with harness.x64_if_needed(dtype, samples):
+        samples = harness.accepted(device, op, dtype, samples)
+        programs = {sample: gradient_program(op, sample, device.backend) for sample in samples}
+        arguments = [gradient_arguments(op, sample, dtype) for sample in samples]
+        key = ("gradient", device.target, op, dtype)
+        results = harness.run_each(key, programs, arguments, harness.UNOPTIMIZED)
+    for sample, (floats, _, _), got in zip(samples, arguments, results, strict=True):
+        assert all(got[name].dtype == x.dtype for name, x in floats.items()), sample
+        assert not any(got[name].any() for name in op.constants), sample
+    harness.fail_on(
+        (sample, distance(got, wanted[sample], tolerance(dtype)))
+        for sample, got in zip(samples, results, strict=True)
+    )
+
+
+def to_second_order(call, rest, x, tangent, cotangent):
+    def value(x):
+        return call(x | rest)
+
+    def forward(x):
+        return jax.jvp(value, (x,), (tangent,))[1]
+
+    def backward(x):
+        return jax.vjp(value, x)[1](cotangent)[0]
+
+    first, second = {}, {}
+    first["forward"], second["forward"] = jax.jvp(forward, (x,), (tangent,))
+    first["backward"], second["backward"] = jax.jvp(backward, (x,), (tangent,))
+    return first, second, jax.vjp(backward, x)[1](tangent)[0]
+
+
+# Near the cube root of float64's epsilon, where a central difference is best: about 1e-10.
+STEP = 1e-5
+FINITE_DIFFERENCE_TOLERANCE = 1e-7
+
+
+@on(DEVICES, "op", harness.EVERY_OP, lambda device, op: device.emulated and not device.leads)
+def test_finite_differences(device, op, x64):
+    for sample in harness.accepted(device, op, "float64", typical(op, "float64")):
+        check_finite_differences(device, op, sample)
+
+
+def check_finite_differences(device, op, sample):
+    x, rest, cotangent = gradient_arguments(op, sample, "float64")
+    rest |= {name: x.pop(name) for name in op.constants}
+    tangent = {name: noise(value, seed) for seed, (name, value) in enumerate(x.items(), 2)}
+    program = functools.partial(to_second_order, harness.function(op, sample, device.backend))
+
+    def derivatives(x):
+        key = ("second order", device.target, op, sample)
+        return harness.run(key, program, rest, x, tangent, cotangent, options=harness.UNOPTIMIZED)
+
+    def difference(function):
+        ends = [function({k: x[k] + h * tangent[k] for k in x}) for h in (STEP, -STEP)]
+        return jax.tree.map(lambda a, b: (a - b) / (2 * STEP), *ends)
+
+    first, second, twice_backward = derivatives(x)
+    slope = difference(lambda x: op.evaluate(op.reference, x | rest, sample.params))
+    curvature = difference(lambda x: derivatives(x)[0])
+    projected = sum(np.vdot(first["backward"][name], tangent[name]) for name in x)
+    pairs = {
+        "forward mode": (first["forward"], slope),
+        "reverse mode": (projected, np.vdot(slope, cotangent)),
+        "forward over either mode": (second, curvature),
+        "reverse over reverse": (twice_backward, curvature["backward"]),
+    }
+    harness.fail_on(
+        (f"{sample}: {name}", distance(*pair, FINITE_DIFFERENCE_TOLERANCE))
+        for name, pair in pairs.items()
+    )
+
+
+def transformations(op, sample, backend):
+    """Each transformation of the op, as a function of all its float operands in one vector."""
+    floats, rest = split(sample.operands("float32"))
+    vector, unravel = ravel_pytree(floats)
+
+    def value(vector):
+        result = harness.function(op, sample, backend)(unravel(vector) | rest)
+        return result.astype(vector.dtype).ravel()
+
+    def loss(vector):
+        return jnp.sum(jnp.sin(value(vector)))
+
+    def program(vector):
+        pair = jnp.stack([vector, 0.75 * vector])
+        return {
+            "jacfwd": jax.jacfwd(value)(vector),
+            "jacrev": jax.jacrev(value)(vector),
+            "hessian": jax.hessian(loss)(vector),
+            "vmap of grad of checkpoint": jax.vmap(jax.grad(jax.checkpoint(loss)))(pair),
+            "grad of vmap": jax.grad(lambda pair: jax.vmap(loss)(pair).sum())(pair),
+        }
+
+    return program, np.asarray(vector)
+
+
+def transformed(op, sample, backend, target):
+    program, vector = transformations(op, sample, backend)
+    return harness.run(("transformed", target, op), program, vector, options=harness.UNOPTIMIZED)
+
+
+@on([device for device in LEADERS if device.backend != "xla"], "op", harness.EVERY_OP)
+def test_transformations(device, op):
+    sample = typical(op, "float32")[0]
+    got = transformed(op, sample, device.backend, device.target)
+    with jax.default_device(jax.devices("cpu")[0]):
+        want = transformed(op, sample, "xla", "xla")
+    limit = tolerance("float32", harness.expected(op, sample, "float32").dtype)
+    harness.fail_on((name, distance(got[name], want[name], limit)) for name in want)

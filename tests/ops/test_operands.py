@@ -1,0 +1,68 @@
+"""Eager calls take JAX arrays, NumPy arrays and scalars, and leave them as they were."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_devops as jd
+from tests.devices import LEADERS, on
+from tests.ops import harness
+from tests.table import OPS
+from tests.table.records import Sample
+
+
+def backwards_in_memory(x):
+    return np.flip(np.flip(x).copy()) if x.ndim else x
+
+
+def as_float64(x):
+    return x.astype(np.float64) if x.dtype == np.float32 else x
+
+
+FORMS = [jnp.asarray, np.array, lambda x: np.array(x, order="F"), backwards_in_memory, as_float64]
+
+
+@on(LEADERS, "op", harness.EVERY_OP)
+def test_eager_operands(device, op):
+    sample = op.samples("core", "float32")[0]
+    original = sample.operands("float32")
+    for form in FORMS:
+        operands = {name: form(x.copy()) for name, x in original.items()}
+        result = harness.function(op, sample, device.backend)(operands)
+        assert not harness.expected(op, sample, "float32").mismatch(result)
+        for name, x in operands.items():
+            np.testing.assert_array_equal(x, original[name])
+
+
+def respell(value):
+    if isinstance(value, tuple):
+        return [respell(item) for item in value]
+    return np.int64(value) if type(value) is int else value
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=str)
+def test_numpy_integers_and_lists_as_parameters(op):
+    sample = op.typical[-1]
+    respelled = Sample(**{name: respell(value) for name, value in sample.params.items()})
+    result = harness.function(op, respelled, None)(sample.operands("float32"))
+    assert not harness.expected(op, sample, "float32").mismatch(result)
+
+
+@on(LEADERS)
+def test_python_scalars(device):
+    with jd.use_backend(device.backend):
+        assert jd.relu(-2.0) == 0
+        assert jd.relu(3) == 3
+        assert jd.leaky_relu(-2.0, 0.25) == -0.5
+        assert jd.celu(2.0) == 2
+        assert jd.round(2.5) == 2
+        assert jd.cast(-2.75, "int32") == -2
+
+
+@on(LEADERS)
+def test_weak_scalars_take_the_dtype_of_the_arrays(device):
+    ones = np.ones((2, 2), jnp.bfloat16)
+    with jd.use_backend(device.backend):
+        product, attended = jd.gemm(ones, ones, 0.5), jd.attention(ones, ones, ones, bias=0.5)
+    np.testing.assert_array_equal(product, np.full((2, 2), 2.5, jnp.bfloat16), strict=True)
+    np.testing.assert_array_equal(attended, ones, strict=True)

@@ -1,0 +1,67 @@
+"""Every op gives what its NumPy reference gives, for every dtype on every device."""
+
+import hypothesis
+import pytest
+from hypothesis import strategies as st
+
+from tests.devices import DEVICES, on
+from tests.ops import harness
+from tests.table.dtypes import FLOATS
+
+TIERS = ("core", "edges", "large")
+
+
+def is_slow(device, op, dtype, tier):
+    if device.backend == "xla":  # It has no tiles, and takes the longest to compile.
+        return tier != "core"
+    if device.emulated:
+        return tier == "large" or (tier == "edges" and not device.leads)
+    return False
+
+
+CASES = [
+    (op, dtype, tier)
+    for op, dtype in harness.EVERY_DTYPE
+    for tier in TIERS
+    if op.samples(tier, dtype) and (tier != "large" or dtype in FLOATS)
+]
+
+
+@on(DEVICES, "op dtype tier", CASES, is_slow)
+def test_values(device, op, dtype, tier):
+    harness.check_values(device, op, dtype, op.samples(tier, dtype))
+
+
+@pytest.mark.parametrize("count", [6, pytest.param(25, marks=pytest.mark.ci)])
+@on(DEVICES, "op", harness.EVERY_OP, lambda device, op: device.emulated and not device.leads)
+def test_random_shapes(device, op, count):
+    @hypothesis.seed(count)
+    @hypothesis.settings(
+        max_examples=count,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+        phases=[hypothesis.Phase.generate],  # Shrinking would compile hundreds of programs.
+    )
+    @hypothesis.given(op.strategy, st.sampled_from(["float32", "bfloat16", "float16", "float64"]))
+    def check(sample, dtype):
+        harness.check_values(device, op, dtype, (sample,))
+
+    check()
+
+
+@on(
+    [device for device in DEVICES if device.backend != "xla"],
+    "op",
+    harness.EVERY_OP,
+    lambda device, op: device.emulated and not device.leads,
+)
+def test_same_bits_twice(device, op):
+    samples = op.samples("core" if device.emulated else "large", "float32")
+    with harness.x64_if_needed("float32", samples):
+        samples = harness.accepted(device, op, "float32", samples)
+        first, second = (harness.results(device, op, "float32", samples) for _ in range(2))
+    harness.fail_on(
+        (sample, a.tobytes() != b.tobytes() and "two runs differ")
+        for sample, a, b in zip(samples, first, second, strict=True)
+    )
