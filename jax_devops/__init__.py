@@ -1,0 +1,47 @@
+"""Hand-written CPU, GPU and NPU kernels that act like JAX's own ops."""
+
+from jax_devops import _jaxlib_check  # noqa: F401
+
+# isort: split
+from jax_devops import shapes
+from jax_devops.backend.base import BackendError
+from jax_devops.backend.choice import backends, use_backend
+from jax_devops.backend.targets import export_checks
+from jax_devops.ops.activations import celu, leaky_relu, relu
+from jax_devops.ops.attention import attention
+from jax_devops.ops.batch_norm import batch_norm
+from jax_devops.ops.border import border_align, border_sample
+from jax_devops.ops.cast import cast
+from jax_devops.ops.concat import concat
+from jax_devops.ops.conv import conv
+from jax_devops.ops.cross import cross
+from jax_devops.ops.gemm import gemm
+from jax_devops.ops.im2col import col2im, im2col
+from jax_devops.ops.round import round
+from jax_devops.ops.softmax import softmax
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "attention",
+    "backends",
+    "batch_norm",
+    "border_align",
+    "border_sample",
+    "cast",
+    "celu",
+    "col2im",
+    "concat",
+    "conv",
+    "cross",
+    "export_checks",
+    "gemm",
+    "im2col",
+    "leaky_relu",
+    "relu",
+    "round",
+    "shapes",
+    "softmax",
+    "use_backend",
+]

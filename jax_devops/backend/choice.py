@@ -1,0 +1,84 @@
+"""Which back end an op runs on."""
+
+import os
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jax_devops.backend.ascend import ASCEND
+from jax_devops.backend.base import XLA, Backend
+from jax_devops.backend.cpu import CPU
+from jax_devops.backend.gpu import CUDA, HIP
+
+BACKENDS = {backend.name: backend for backend in (CPU, HIP, CUDA, ASCEND, XLA)}
+
+# Part of the key of JAX's caches, so that a jitted function is traced again when it changes.
+_context = jax.make_user_context(None)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A primitive's `backend` parameter.
+
+    It is fixed when the op is called, since lowering and the backward pass run outside any
+    `use_backend` within the traced function.
+    """
+
+    named: Backend | None
+    # A derivative may quietly use plain JAX where the back end has no kernel.
+    for_derivative: bool = False
+
+    def on(self, platform: str | None) -> Backend:
+        defaults = (
+            each for each in BACKENDS.values() if each.is_default and each.platform == platform
+        )
+        return self.named or next(defaults, XLA)
+
+    def __repr__(self) -> str:
+        return repr(self.named) if self.named else "default"
+
+
+@dataclass(frozen=True)
+class Status:
+    """Whether a back end can run here. It is true if so; otherwise `reason` says why not."""
+
+    available: bool
+    reason: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.available
+
+    def __str__(self) -> str:
+        return self.reason or "available"
+
+
+def _find(name: Any, source: str) -> Backend:
+    if isinstance(name, Backend):
+        return name
+    if not isinstance(name, str):
+        raise TypeError(f"{source} must be a string, got {name!r}")
+    if name not in BACKENDS:
+        raise ValueError(f"{source} must be one of {', '.join(map(repr, BACKENDS))}, got {name!r}")
+    return BACKENDS[name]
+
+
+def choose(op: str, argument: Any) -> Choice:
+    """The argument wins, then `use_backend`, then the environment, then the platform."""
+    if argument is not None:
+        return Choice(_find(argument, f"{op}: backend"))
+    if name := _context.value or os.environ.get("JAX_DEVOPS_BACKEND"):
+        return Choice(_find(name, f"{op}: JAX_DEVOPS_BACKEND"))
+    return Choice(None)
+
+
+def use_backend(name: str) -> AbstractContextManager[None]:
+    """Within the `with` block and this thread, ops that name no back end run on `name`."""
+    return _context(_find(name, "use_backend: name").name)
+
+
+def backends() -> dict[str, Status]:
+    """Maps the name of each back end to whether it can run here and, if not, why."""
+    reasons = {name: backend.unavailable() for name, backend in BACKENDS.items()}
+    return {name: Status(reason is None, reason) for name, reason in reasons.items()}

@@ -1,0 +1,36 @@
+"""The SIMD, threaded kernels."""
+
+import os
+
+from jax_devops import _native
+from jax_devops.backend.base import Backend
+
+
+class Cpu(Backend):
+    name = "cpu"
+    platform = "cpu"
+    is_default = True
+
+    def facts(self) -> dict[str, str]:
+        return {
+            "instruction set": _native.selected_cpu_isa(),
+            "supported": ", ".join(_native.supported_cpu_isas()),
+        }
+
+    def unavailable(self) -> str | None:
+        if _native.supported_cpu_isas():
+            return None
+        return "this build has no kernels for this CPU; rebuild without JAX_DEVOPS_CPU_ISAS"
+
+
+def _force_isa(name: str) -> None:
+    supported = _native.supported_cpu_isas()
+    if name not in supported:
+        raise ValueError(f"JAX_DEVOPS_CPU_ISA must be among {supported} on this CPU, got {name!r}")
+    _native.select_cpu_isa(name)
+
+
+if _forced := os.environ.get("JAX_DEVOPS_CPU_ISA"):
+    _force_isa(_forced)
+
+CPU = Cpu()

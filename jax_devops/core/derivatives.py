@@ -1,0 +1,155 @@
+"""Gives an op its JVP and its transpose.
+
+Rules see None for a zero tangent and may return None for one. They need not mind a result's final
+dtype, sharding or broadcast axes. The `backend` that they get lets sibling ops use plain JAX where
+there is no kernel.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.interpreters import ad
+
+from jax_devops.core.arrays import sum_axes, vary_alike
+from jax_devops.core.dtypes import widen
+from jax_devops.core.op import Op
+
+Tangent = Array | None
+Rule = Callable[..., Any]
+
+
+def is_linear(operand: Any) -> bool:
+    """In a transpose rule: whether the operand's cotangent is wanted. It then has only `.aval`."""
+    return ad.is_undefined_primal(operand)
+
+
+def add(*terms: Tangent) -> Tangent:
+    present = [term for term in terms if term is not None]
+    if len(present) < 2:
+        return present[0] if present else None
+    return functools.reduce(operator.add, map(widen, present))
+
+
+def for_siblings(params: dict[str, Any]) -> dict[str, Any]:
+    return {**params, "backend": dataclasses.replace(params["backend"], for_derivative=True)}
+
+
+def conform(x: Array, aval: Any) -> Array:
+    """Sums, broadcasts, converts and reshards `x` to exactly the type `aval`."""
+    x = sum_axes(
+        x, [axis for axis, size in enumerate(aval.shape) if size == 1 and x.shape[axis] != 1]
+    )
+    if x.shape != aval.shape:
+        # Widened first, since this transposes to a sum.
+        x = jnp.broadcast_to(widen(x), aval.shape)
+    x = x.astype(aval.dtype)
+    if aval.sharding.mesh.explicit_axes and jax.typeof(x).sharding != aval.sharding:
+        x = jax.sharding.reshard(x, aval.sharding)
+    return x
+
+
+def jvp_with_primal(op: Op) -> Callable[[Rule], Rule]:
+    """Registers `rule(operands, tangents, **params) -> (results, tangents)`."""
+
+    def register(rule: Rule) -> Rule:
+        def jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+            given = [
+                None if isinstance(t, ad.Zero) or t.dtype == jax.dtypes.float0 else t
+                for t in tangents
+            ]
+            results, outgoing = map(op.as_list, rule(operands, given, **params))
+            avals = [jax.typeof(result).to_tangent_aval() for result in results]
+            return results, [
+                ad.Zero(aval) if t is None else conform(vary_alike(t, result)[0], aval)
+                for t, result, aval in zip(outgoing, results, avals, strict=True)
+            ]
+
+        ad.primitive_jvps[op.primitive] = jvp
+        return rule
+
+    return register
+
+
+def jvp(op: Op) -> Callable[[Rule], Rule]:
+    """Registers `rule(operands, results, tangents, **params) -> tangents`."""
+
+    def register(rule: Rule) -> Rule:
+        @jvp_with_primal(op)
+        def _(operands: Sequence[Array], tangents: Sequence[Tangent], **params: Any) -> Any:
+            results = op(*operands, **params)
+            if all(t is None for t in tangents):
+                return results, [None] * len(results) if op.multiple_results else None
+            return results, rule(operands, results, tangents, **for_siblings(params))
+
+        return rule
+
+    return register
+
+
+def plain_jvp(op: Op) -> None:
+    """The kernel computes the value, and JAX differentiates the definition."""
+
+    @jvp(op)
+    def _(
+        operands: Sequence[Array],
+        _results: Any,
+        tangents: Sequence[Tangent],
+        backend: Any,
+        **params: Any,
+    ) -> Any:
+        moving = {index: t for index, t in enumerate(tangents) if t is not None}
+
+        def definition(moved: dict[int, Array]) -> Any:
+            return op.definition(
+                *(moved.get(index, x) for index, x in enumerate(operands)), **params
+            )
+
+        return jax.jvp(definition, ({index: operands[index] for index in moving},), (moving,))[1]
+
+
+def linear_jvp(op: Op, *positions: int) -> None:
+    """For an op that is linear in each of these operands, and has no derivative in the others."""
+
+    @jvp(op)
+    def _(
+        operands: Sequence[Array], _result: Array, tangents: Sequence[Tangent], **params: Any
+    ) -> Tangent:
+        return add(
+            *(
+                op(*operands[:i], t, *operands[i + 1 :], **params)
+                for i in positions
+                if (t := tangents[i]) is not None
+            )
+        )
+
+
+def transpose(op: Op) -> Callable[[Rule], Rule]:
+    """Registers `rule(cotangents, *operands, **params)`, which returns a cotangent per operand.
+
+    Trailing ones may be left out.
+    """
+
+    def register(rule: Rule) -> Rule:
+        def transposed(cts: Sequence[Any], *operands: Any, **params: Any) -> list[Tangent]:
+            outgoing: list[Tangent] = [None] * len(operands)
+            if all(isinstance(ct, ad.Zero) for ct in cts):
+                return outgoing
+            full = [ad.instantiate_zeros(ct) for ct in cts]
+            found = rule(
+                full if op.multiple_results else full[0], *operands, **for_siblings(params)
+            )
+            for index, (ct, operand) in enumerate(zip(found, operands, strict=False)):
+                if ct is not None and is_linear(operand):
+                    outgoing[index] = conform(ct, operand.aval)
+            return outgoing
+
+        ad.primitive_transposes[op.primitive] = transposed
+        return rule
+
+    return register

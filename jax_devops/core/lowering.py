@@ -1,0 +1,165 @@
+"""Lowers an op to the chosen back end's FFI target, or to its plain definition."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.interpreters import mlir
+
+from jax_devops.backend.base import XLA, Backend, BackendError, KernelCall
+from jax_devops.backend.choice import Choice
+from jax_devops.backend.targets import HANDLERS, target_name
+from jax_devops.core import sharding
+
+if TYPE_CHECKING:
+    from jax_devops.core.op import Op
+
+_PLATFORMS = ("cpu", "rocm", "cuda")
+_warned: set[tuple[str, str, Any]] = set()
+
+
+class _Refusal(Exception):
+    """The back end has no kernel for the call."""
+
+
+def _struct(x: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Calls an op's FFI target on one back end."""
+
+    op: Op
+    backend: Backend
+    results: Sequence[jax.ShapeDtypeStruct]  # Those of the primitive.
+
+    def __call__(
+        self,
+        *operands: Array,
+        results: Sequence[jax.ShapeDtypeStruct] | None = None,
+        aliases: Mapping[int, int] | None = None,
+        **attributes: Any,
+    ) -> Any:
+        name, backend = self.op.name, self.backend
+        call = KernelCall(
+            name, tuple(map(_struct, operands)), tuple(results or self.results), attributes
+        )
+        if (backend.name, name) not in HANDLERS:
+            raise _Refusal(backend.unavailable() or "it has no kernel for this op")
+        if reason := backend.refusal(call):
+            raise _Refusal(reason)
+        size = backend.workspace(call)
+        workspace = () if size is None else (jax.ShapeDtypeStruct((size,), np.uint8),)
+        target = jax.ffi.ffi_call(
+            target_name(backend.name, name),
+            call.results + workspace,
+            input_output_aliases=dict(aliases or {}),
+        )
+        encoded = {
+            key: np.array(value, np.int64) if isinstance(value, tuple) else value
+            for key, value in attributes.items()
+        }
+        outputs = target(*operands, **encoded)
+        return outputs[: len(call.results)] if self.op.multiple_results else outputs[0]
+
+
+def launch_as_is(launch: Launch, *operands: Array, **params: Any) -> Any:
+    """For a target whose operands and attributes are the primitive's."""
+    return launch(*operands, **params)
+
+
+def _run_kernel(op: Op, backend: Backend, params: dict[str, Any], *operands: Array) -> list[Array]:
+    assert op.kernel is not None
+    launch = Launch(op, backend, op.result_types(operands, params))
+    return op.as_list(op.kernel(launch, *operands, **params))
+
+
+def _cannot_run(op: Op, backend: Backend, reason: object) -> BackendError:
+    return BackendError(f"{op.name}: back end {backend.name!r} cannot run this: {reason}")
+
+
+def check_named_backend(
+    op: Op, choice: Choice, avals: Sequence[Any], params: dict[str, Any]
+) -> None:
+    """Raises at trace time what a named back end would refuse later."""
+    if choice.named is None or choice.named is XLA or choice.for_derivative:
+        return
+    try:
+        jax.eval_shape(
+            functools.partial(_run_kernel, op, choice.named, params), *map(_struct, avals)
+        )
+    except _Refusal as refusal:
+        raise _cannot_run(op, choice.named, refusal) from None
+
+
+def _warn_once(op: Op, backend: Backend, dtype: Any, reason: object) -> None:
+    if (key := (backend.name, op.name, dtype)) not in _warned:
+        _warned.add(key)
+        warnings.warn(
+            f"{op.name} on {dtype} runs as plain JAX, not on back end {backend.name!r}: {reason}",
+            stacklevel=2,
+        )
+
+
+def _on_one_device(
+    op: Op, backend: Backend, *operands: Array, choice: Choice, params: dict[str, Any]
+) -> list[Array]:
+    try:
+        return _run_kernel(op, backend, params, *operands)
+    except _Refusal as refusal:
+        if choice.named and not choice.for_derivative:
+            raise _cannot_run(op, backend, refusal) from None
+        if not choice.for_derivative:
+            _warn_once(op, backend, operands[0].dtype, refusal)
+    return op.plain(*operands, **params)
+
+
+def _lower(
+    op: Op, platform: str | None, ctx: Any, *values: Any, backend: Choice, **params: Any
+) -> Any:
+    chosen = backend.on(platform)
+    if chosen is not XLA and chosen.platform != platform:
+        elsewhere = f"it runs on JAX's {chosen.platform} platform, not on {platform or 'this one'}"
+        raise _cannot_run(op, chosen, chosen.unavailable() or elsewhere)
+
+    def with_sum(run: Callable[..., list[Array]]) -> sharding.Local:
+        def local(psum: Callable[[Any], Any] | None, *operands: Array) -> list[Array]:
+            if psum is None:
+                return run(*operands, **params)
+            if op.split_sum is None:
+                return psum(run(*operands, **params))
+            return [op.split_sum(psum, lambda *xs, **kw: run(*xs, **kw)[0], *operands, **params)]
+
+        return local
+
+    def kernel(*operands: Array, **params: Any) -> list[Array]:
+        return _on_one_device(op, chosen, *operands, choice=backend, params=params)
+
+    signature = op.signature(*ctx.avals_in, **params)
+    function: Callable[..., Any]
+    if sharding.has_explicit_axes(ctx):
+        again = with_sum(functools.partial(op.bind, backend=backend))
+        function = functools.partial(sharding.on_explicit_mesh, again, signature)
+    elif chosen is XLA or op.kernel is None:
+        function = functools.partial(op.plain, **params)
+    elif sharding.has_auto_axes(ctx):
+        function = functools.partial(sharding.on_auto_mesh, with_sum(kernel), signature)
+    else:
+        function = functools.partial(kernel, **params)
+    return mlir.lower_fun(function, multiple_results=True)(ctx, *values)
+
+
+def register(op: Op) -> None:
+    for platform in (None, *_PLATFORMS):
+        mlir.register_lowering(
+            op.primitive, functools.partial(_lower, op, platform), platform=platform
+        )
+    sharding.request_devices(op.primitive)

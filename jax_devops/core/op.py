@@ -1,0 +1,103 @@
+"""Makes a JAX primitive from the declaration of an op."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, xla
+
+from jax_devops.core import lowering, sharding
+from jax_devops.core.arrays import vary_alike
+from jax_devops.core.signature import Signature
+
+
+@dataclass(eq=False)
+class Op:
+    """A primitive whose operands have the same number of leading batch axes, which broadcast.
+
+    Each function takes the operands, then the static parameters by keyword. Calling the op also
+    takes `backend`. Derivatives are added with `core.derivatives`.
+    """
+
+    name: str
+    signature: Callable[..., Signature]
+    # The meaning, in plain JAX. It may leave results in a wider dtype, or not yet broadcast.
+    definition: Callable[..., Any]
+    # Takes a `lowering.Launch` first. None if plain JAX is all there is.
+    kernel: Callable[..., Any] | None = lowering.launch_as_is
+    multiple_results: bool = False
+    # Lets vmap leave the mapped axis where it is.
+    elementwise: bool = False
+    # For an op that is not linear in a summed axis. Takes a psum and the op on one shard first.
+    split_sum: Callable[..., Array] | None = None
+
+    def __post_init__(self) -> None:
+        self.primitive = primitive = Primitive(f"jax_devops_{self.name}")
+        primitive.multiple_results = True
+        primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+        primitive.def_abstract_eval(self._abstract_eval)
+        batching.fancy_primitive_batchers[primitive] = self._batch
+        lowering.register(self)
+
+    def __call__(self, *operands: Array, **params: Any) -> Any:
+        results = self.bind(*operands, **params)
+        return results if self.multiple_results else results[0]
+
+    def bind(self, *operands: Array, **params: Any) -> list[Array]:
+        return self.primitive.bind(*vary_alike(*operands), **params)
+
+    def as_list(self, results: Any) -> list[Any]:
+        return list(results) if self.multiple_results else [results]
+
+    def result_types(
+        self, operands: Sequence[Any], params: dict[str, Any]
+    ) -> list[jax.ShapeDtypeStruct]:
+        signature = self.signature(*operands, **params)
+        shapes = signature.result_shapes(operands)
+        return list(map(jax.ShapeDtypeStruct, shapes, signature.dtypes))
+
+    def plain(self, *operands: Array, **params: Any) -> list[Array]:
+        """The definition's results, with their final shapes and dtypes."""
+        results = self.as_list(self.definition(*operands, **params))
+        return [
+            jnp.broadcast_to(result.astype(wanted.dtype), wanted.shape)
+            for result, wanted in zip(results, self.result_types(operands, params), strict=True)
+        ]
+
+    def _abstract_eval(self, *avals: Any, backend: Any, **params: Any) -> list[Any]:
+        results = self.result_types(avals, params)
+        for array in (*avals, *results):
+            size = math.prod(max(n, 1) for n in array.shape if isinstance(n, (int, np.integer)))
+            if size * array.dtype.itemsize >= 2**63:
+                raise ValueError(
+                    f"{self.name}: an array must have under 2**63 bytes, got shape {array.shape}"
+                )
+        lowering.check_named_backend(self, backend, avals, params)
+        shardings = sharding.result_shardings(self.name, self.signature(*avals, **params), avals)
+        # update() keeps the axes that the value varies over under shard_map.
+        return [
+            avals[0].update(
+                shape=result.shape, dtype=result.dtype, weak_type=False, sharding=placed
+            )
+            for result, placed in zip(results, shardings, strict=True)
+        ]
+
+    def _batch(
+        self, _axis: Any, operands: Sequence[Array], axes: Sequence[int | None], **params: Any
+    ) -> tuple[list[Array], list[int | None]]:
+        if self.elementwise or all(axis is None for axis in axes):
+            results = self.bind(*operands, **params)
+            return results, [axes[0]] * len(results)
+        leading = [
+            lax.expand_dims(x, [0]) if axis is None else jnp.moveaxis(x, axis, 0)
+            for x, axis in zip(operands, axes, strict=True)
+        ]
+        results = self.bind(*leading, **params)
+        return results, [0] * len(results)

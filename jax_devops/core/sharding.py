@@ -1,0 +1,144 @@
+"""Runs a kernel on each device's own shard. XLA by itself gathers a custom call's operands."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array, lax
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_devops.core.signature import Signature, is_whole
+
+try:
+    # The one private import. jit shows its devices only to the lowering of primitives in this set,
+    # and custom_partitioning needs them. Without it, auto meshes gather but are still right.
+    from jax._src.dispatch import prim_requires_devices_during_lowering as _needs_devices
+except ImportError:
+    _needs_devices = None  # type: ignore[assignment]
+
+# Takes a psum if a summed axis is split, or else None, and then the shards.
+Local = Callable[..., list[Array]]
+
+
+class _Plan(NamedTuple):
+    operands: tuple[PartitionSpec, ...]
+    results: tuple[PartitionSpec, ...]
+    psum: Callable[[Any], Any] | None
+
+
+def request_devices(primitive: Any) -> None:
+    if _needs_devices is not None:
+        _needs_devices.add(primitive)
+
+
+def _mesh_axes(entry: Any) -> tuple[Any, ...]:
+    return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+
+
+def _splits(
+    signature: Signature, operands: Sequence[Any]
+) -> list[tuple[int, int, str, tuple[Any, ...], int]]:
+    """For each sharded axis: its operand, its position, its label, its mesh axes and their size."""
+    return [
+        (index, axis, label, names, math.prod(operand.sharding.mesh.shape[name] for name in names))
+        for index, (labels, operand) in enumerate(zip(signature.operands, operands, strict=True))
+        for axis, (label, entry) in enumerate(
+            zip(labels, getattr(operand.sharding, "spec", ()), strict=False)
+        )
+        if (names := _mesh_axes(entry))
+    ]
+
+
+def _plan(signature: Signature, operands: Sequence[Any]) -> _Plan:
+    """Keeps each split that the kernel allows. In a clash, a result's axis or the first wins."""
+    signature = signature.without_broadcasts(operands)
+    split: dict[str, tuple[Any, ...]] = {}
+    candidates = sorted(_splits(signature, operands), key=lambda each: signature.is_summed(each[2]))
+    for index, axis, label, names, parts in candidates:
+        # XLA pads uneven shards with arbitrary values, which must not enter a sum.
+        uneven_sum = signature.is_summed(label) and operands[index].shape[axis] % parts != 0
+        taken = label in split or any(set(names) & set(used) for used in split.values())
+        if not (is_whole(label) or uneven_sum or taken):
+            split[label] = names
+    summed = tuple(name for label in split if signature.is_summed(label) for name in split[label])
+    return _Plan(
+        tuple(PartitionSpec(*map(split.get, labels)) for labels in signature.operands),
+        tuple(PartitionSpec(*map(split.get, labels)) for labels in signature.results),
+        functools.partial(lax.psum, axis_name=summed) if summed else None,
+    )
+
+
+def _mesh(avals: Sequence[Any]) -> Any:
+    meshes = [aval.sharding.mesh for aval in avals]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def result_shardings(op: str, signature: Signature, avals: Sequence[Any]) -> list[NamedSharding]:
+    """The shardings in the results' types, which name explicit mesh axes only."""
+    for index, axis, label, names, parts in _splits(signature, avals):
+        if is_whole(label) and parts > 1:
+            raise ValueError(
+                f"{op}: axis {axis - avals[index].ndim} of operand {index} must not be sharded, "
+                f"since the kernel needs it whole, got {avals[index].str_short()} split over "
+                f"{names}. Use jax.sharding.reshard first."
+            )
+    return [NamedSharding(_mesh(avals), spec) for spec in _plan(signature, avals).results]
+
+
+def has_explicit_axes(ctx: Any) -> bool:
+    return bool(_mesh(ctx.avals_in).explicit_axes)
+
+
+def has_auto_axes(ctx: Any) -> bool:
+    """Whether XLA chooses shardings, and can call back into Python, as it cannot once exported."""
+    if _needs_devices is None or ctx.module_context.lowering_parameters.for_export:
+        return False
+    mesh = _mesh(ctx.avals_in)
+    if mesh.empty:
+        return getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
+    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+
+
+def on_explicit_mesh(local: Local, signature: Signature, *operands: Array) -> list[Array]:
+    """The shardings are in the types, so the split is known now."""
+    avals = [jax.typeof(x) for x in operands]
+    mesh, plan = _mesh(avals), _plan(signature, avals)
+    with jax.sharding.use_abstract_mesh(mesh):
+        placed = jax.sharding.reshard(
+            operands, tuple(NamedSharding(mesh, spec) for spec in plan.operands)
+        )
+        return jax.shard_map(
+            functools.partial(local, plan.psum),
+            mesh=mesh,
+            in_specs=plan.operands,
+            out_specs=list(plan.results),
+            axis_names=frozenset(mesh.explicit_axes),
+        )(*placed)
+
+
+def on_auto_mesh(local: Local, signature: Signature, *operands: Array) -> list[Array]:
+    """XLA propagates shardings along the labels, then asks for the code of one shard."""
+
+    def partition(mesh: Any, sharded: Sequence[Any], _results: Any) -> tuple[Any, ...]:
+        plan = _plan(signature, sharded)
+        return (
+            mesh,
+            functools.partial(local, plan.psum),
+            [NamedSharding(mesh, spec) for spec in plan.results],
+            tuple(NamedSharding(mesh, spec) for spec in plan.operands),
+        )
+
+    axes = signature.without_broadcasts(operands)
+    labels = dict.fromkeys(label for each in (*axes.operands, *axes.results) for label in each)
+    rule = SdyShardingRule(
+        tuple(ArrayMapping(*each) for each in axes.operands),
+        tuple(ArrayMapping(*each) for each in axes.results),
+        reduction_factors=tuple(filter(axes.is_summed, labels)),
+        need_replication_factors=tuple(filter(is_whole, labels)),
+    )
+    call = custom_partitioning(lambda *shards: local(None, *shards))
+    call.def_partition(partition, sharding_rule=rule)
+    return call(*operands)

@@ -1,0 +1,185 @@
+"""attention: its checks, and grouped heads as a batch axis that keys and values broadcast on."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_devops.backend.choice import Choice
+from jax_devops.core.arrays import (
+    staged,
+    with_rank,
+)
+from jax_devops.core.checks import Checks, Real, Shape
+from jax_devops.core.dtypes import (
+    BOOL,
+    FLOATS,
+    INTEGERS,
+)
+from jax_devops.ops.attention_ops import attention_op
+from jax_devops.ops.attention_plain import OPTIONAL, Form
+
+_INT32 = np.iinfo(np.int32)
+
+
+def _split_heads(x: Array, axis: int, heads: int, key_heads: int) -> Array:
+    """Turns the head axis into [key head, query head within its group]."""
+    if x.shape[axis] != heads:
+        return lax.expand_dims(x, [axis])
+    axis += x.ndim
+    return x.reshape(*x.shape[:axis], key_heads, heads // key_heads, *x.shape[axis + 1 :])
+
+
+def _to_int32(x: Array) -> Array:
+    limits = np.iinfo(x.dtype)
+    if limits.max > _INT32.max:
+        x = jnp.clip(x, x.dtype.type(max(limits.min, _INT32.min)), x.dtype.type(_INT32.max))
+    return x.astype(jnp.int32)
+
+
+@staged
+def attend(
+    q: Array,
+    k: Array,
+    v: Array,
+    optional: dict[str, Array],
+    *,
+    scale: float,
+    causal: bool,
+    grouped: bool,
+    heads_inside: bool,
+    backend: Choice,
+) -> Array:
+    """Takes checked operands: `[..., H, S, D]`, or with `heads_inside` `[..., S, H, D]`."""
+    rank = max(q.ndim, k.ndim, v.ndim)
+    head_axis = -2 if heads_inside else -3
+    inputs = [(with_rank(x, rank), head_axis) for x in (q, k, v)]
+    present = tuple(name for name in OPTIONAL if name in optional)
+    for name in present:
+        if name in ("bias", "mask"):
+            inputs.append((with_rank(optional[name], rank), -3))
+        else:
+            inputs.append((with_rank(_to_int32(optional[name]), rank - 2), -1))
+    heads, key_heads = (
+        (q.shape[head_axis], max(k.shape[head_axis], v.shape[head_axis])) if grouped else (1, 1)
+    )
+    split = key_heads not in (1, heads)
+    operands = [_split_heads(x, axis, heads, key_heads) if split else x for x, axis in inputs]
+    form = Form(scale, causal, -3 - split if heads_inside else -2, present)
+    out, _ = attention_op(*operands, form=form, backend=backend)
+    return lax.collapse(out, out.ndim + head_axis - 1, out.ndim + head_axis + 1) if split else out
+
+
+def check_positions(check: Checks, name: str, value: Any, batch: Shape) -> Array:
+    """q_offset or kv_length. Values beyond int32 saturate, which changes no result."""
+    if isinstance(value, int) and not isinstance(value, bool):
+        value = np.int32(min(max(value, _INT32.min), _INT32.max))
+    elif isinstance(value, (np.ndarray, np.integer)) and value.dtype.kind in "iu":
+        value = np.clip(np.asarray(value, np.float64), _INT32.min, _INT32.max).astype(np.int32)
+    x = check.array(name, value)
+    check.dtype(name, x.dtype, INTEGERS)
+    check.broadcasts_to(name, x, batch)
+    return x
+
+
+def check_scale(check: Checks, scale: Any, head_dim: int) -> Real:
+    if scale is None:
+        return Real(1 / math.sqrt(max(head_dim, 1)))
+    scale = check.real("scale", scale)
+    check.require(math.isfinite(scale), "scale", "be finite", scale)
+    return scale
+
+
+def _batch_shape(check: Checks, q: Array, k: Array, v: Array, grouped: bool) -> Shape:
+    what = "the leading axes of q, k and v"
+    if not grouped:
+        return check.broadcast(what, q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    heads = q.shape[-3]
+    (key_heads,) = check.broadcast("the heads of k and v", k.shape[-3:-2], v.shape[-3:-2])
+    divides = key_heads == heads or (key_heads != 0 and heads % key_heads == 0)
+    check.require(
+        divides, "the heads of k and v", f"divide the {heads} heads of q when grouped", key_heads
+    )
+    return (*check.broadcast(what, q.shape[:-3], k.shape[:-3], v.shape[:-3]), heads)
+
+
+def attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    grouped: bool = False,
+    q_offset: ArrayLike = 0,
+    kv_length: ArrayLike | None = None,
+    backend: str | None = None,
+) -> Array:
+    """`softmax(scale * q @ k.T + bias) @ v`, with no `Sq x Sk` array in memory.
+
+    `q`, `k` and `v` are floats `[..., Sq, D]`, `[..., Sk, D]` and `[..., Sk, Dv]`, whose leading
+    axes broadcast; the result is `[..., Sq, Dv]`. `scale` defaults to `1 / sqrt(D)`. `bias`, which
+    may be float32, and the bool `mask` broadcast to `[..., Sq, Sk]`; True attends. A row that may
+    see no key gives 0.
+
+    `causal` lets query `i` see keys `j <= i + q_offset`. Keys from `kv_length` on are never read.
+    Those two are integers, may be traced, and broadcast to the leading axes: they serve a key-value
+    cache.
+
+    `grouped=True` lets axis -3 of `k` and `v` divide that of `q`: query head `h` uses head
+    `h // (Hq / Hk)`.
+
+    >>> q = jnp.zeros((2, 8))
+    >>> jd.attention(q, q, jnp.array([[2.0], [4.0]]), causal=True).tolist()
+    [[2.0], [3.0]]
+    """
+    check = Checks("attention")
+    q, k, v = check.arrays(FLOATS, q=q, k=k, v=v)
+    causal, grouped = check.flag("causal", causal), check.flag("grouped", grouped)
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        check.min_rank(name, x, 3 if grouped else 2)
+    check.require(
+        k.shape[-1] == q.shape[-1],
+        "k",
+        f"have the head size D = {q.shape[-1]} of q",
+        f"shape {k.shape}",
+    )
+    check.require(
+        v.shape[-2] == k.shape[-2],
+        "v",
+        f"have the Sk = {k.shape[-2]} rows of k",
+        f"shape {v.shape}",
+    )
+    batch = _batch_shape(check, q, k, v, grouped)
+    optional = {}
+    if bias is not None:
+        optional["bias"] = check.beside("bias", bias, "q", q.dtype, or_float32=True)
+    if mask is not None:
+        optional["mask"] = check.array("mask", mask)
+        check.dtype("mask", optional["mask"].dtype, BOOL)
+    for name, x in optional.items():
+        check.broadcasts_to(name, x, (*batch, q.shape[-2], k.shape[-2]))
+    if type(q_offset) is not int or q_offset != 0:
+        offset = check_positions(check, "q_offset", q_offset, batch)
+        if causal:
+            optional["q_offset"] = offset
+    if kv_length is not None:
+        optional["kv_length"] = check_positions(check, "kv_length", kv_length, batch)
+    return attend(
+        q,
+        k,
+        v,
+        optional,
+        scale=check_scale(check, scale, q.shape[-1]),
+        causal=causal,
+        grouped=grouped,
+        heads_inside=False,
+        backend=check.backend(backend),
+    )

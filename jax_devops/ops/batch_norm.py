@@ -1,0 +1,86 @@
+"""batch_norm, in its inference form."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_devops.backend.choice import Choice
+from jax_devops.core import derivatives
+from jax_devops.core.arrays import (
+    staged,
+)
+from jax_devops.core.checks import Checks
+from jax_devops.core.dtypes import (
+    FLOATS,
+    widen,
+)
+from jax_devops.core.op import Op
+from jax_devops.core.signature import Signature, batch_labels, with_label
+
+
+def _signature(x: Any, *vectors: Any, axis: int, epsilon: float) -> Signature:
+    labels = with_label(batch_labels(x.ndim), axis, "channel")
+    vector = (*labels[: vectors[0].ndim - 1], "channel")
+    return Signature([labels, *[vector] * 4], [labels], [x.dtype])
+
+
+def _definition(x: Array, *vectors: Array, axis: int, epsilon: float) -> Array:
+    others = [i for i in range(vectors[0].ndim - 1, x.ndim) if i != x.ndim + axis]
+    scale, bias, mean, var = (lax.expand_dims(vector, others) for vector in vectors)
+    return (widen(x) - mean) * (scale / jnp.sqrt(var + float(epsilon))) + bias
+
+
+batch_norm_op = Op("batch_norm", _signature, _definition)
+derivatives.plain_jvp(batch_norm_op)
+
+
+@staged
+def _batch_norm(
+    x: Array, vectors: Sequence[Array], *, axis: int, epsilon: float, backend: Choice
+) -> Array:
+    return batch_norm_op(x, *map(widen, vectors), axis=axis, epsilon=epsilon, backend=backend)
+
+
+def batch_norm(
+    x: ArrayLike,
+    scale: ArrayLike,
+    bias: ArrayLike,
+    mean: ArrayLike,
+    var: ArrayLike,
+    *,
+    epsilon: float = 1e-5,
+    axis: int | None = None,
+    backend: str | None = None,
+) -> Array:
+    """`(x - mean) * scale / sqrt(var + epsilon) + bias`, with four `[C]` vectors along `axis`.
+
+    The channel axis defaults to 1. Rank 3 could be `[N, C, L]` or `[C, H, W]`, so it must name the
+    axis. All are floats; beside a 16-bit `x` the vectors may be float32.
+
+    >>> one = jnp.ones(2)
+    >>> jd.batch_norm(jnp.array([[3.0, 5.0]]), one, 0 * one, one, 4 * one, epsilon=0).tolist()
+    [[1.0, 2.0]]
+    """
+    check = Checks("batch_norm")
+    (x,) = check.arrays(FLOATS, x=x)
+    check.min_rank("x", x, 1)
+    check.require(
+        axis is not None or x.ndim != 3,
+        "axis",
+        "be named, since rank 3 is ambiguous",
+        f"None for x of shape {x.shape}",
+    )
+    axis = check.axis("axis", 1 if axis is None else axis, x.ndim)
+    vectors = []
+    for name, value in {"scale": scale, "bias": bias, "mean": mean, "var": var}.items():
+        vectors.append(check.beside(name, value, "x", x.dtype, or_float32=x.dtype.itemsize == 2))
+        check.shape(name, vectors[-1], (x.shape[axis],))
+    epsilon = check.real("epsilon", epsilon)
+    check.require(0 <= epsilon < math.inf, "epsilon", "be finite and at least 0", epsilon)
+    return _batch_norm(x, vectors, axis=axis, epsilon=epsilon, backend=check.backend(backend))

@@ -1,0 +1,71 @@
+"""softmax, and the kernel of its derivative."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_devops.core import derivatives
+from jax_devops.core.checks import Checks
+from jax_devops.core.derivatives import Tangent
+from jax_devops.core.dtypes import (
+    FLOATS,
+    widen,
+)
+from jax_devops.core.lowering import Launch
+from jax_devops.core.op import Op
+from jax_devops.core.signature import Signature, batch_labels, with_label
+
+
+def _signature(*operands: Any, axis: int) -> Signature:
+    labels = with_label(batch_labels(operands[0].ndim), axis, "Row")
+    return Signature([labels] * len(operands), [labels], [operands[0].dtype])
+
+
+def _softmax(x: Array, *, axis: int) -> Array:
+    return jax.nn.softmax(widen(x), axis)
+
+
+def _softmax_grad(y: Array, dy: Array, *, axis: int) -> Array:
+    y, dy = widen(y), widen(dy)
+    return y * (dy - jnp.sum(y * dy, axis, keepdims=True))
+
+
+def _launch_grad(launch: Launch, y: Array, dy: Array, *, axis: int) -> Array:
+    return launch(*jnp.broadcast_arrays(y, dy), axis=axis)
+
+
+softmax_op = Op("softmax", _signature, _softmax)
+# Multiplies by softmax's Jacobian, which is symmetric: it is both the JVP and its own transpose.
+softmax_grad_op = Op("softmax_grad", _signature, _softmax_grad, _launch_grad)
+derivatives.plain_jvp(softmax_grad_op)
+
+
+@derivatives.jvp(softmax_op)
+def _jvp(_operands: Any, y: Array, tangents: Sequence[Array], **params: Any) -> Array:
+    return softmax_grad_op(y, tangents[0], **params)
+
+
+@derivatives.transpose(softmax_grad_op)
+def _transpose(ct: Array, y: Array, _dy: Any, **params: Any) -> list[Tangent]:
+    return [None, softmax_grad_op(y, ct, **params)]
+
+
+def softmax(x: ArrayLike, axis: int = -1, *, backend: str | None = None) -> Array:
+    """`exp(x) / sum(exp(x))` along `axis`, for floats of rank 1 or more.
+
+    As in `jax.nn.softmax`, `-inf` gives 0, and a row of only `-inf`, or with `+inf` or NaN, gives
+    NaN.
+
+    >>> jd.softmax(jnp.array([1.0, 1.0, -jnp.inf])).tolist()
+    [0.5, 0.5, 0.0]
+    """
+    check = Checks("softmax")
+    (x,) = check.arrays(FLOATS, x=x)
+    check.min_rank("x", x, 1)
+    return softmax_op(x, axis=check.axis("axis", axis, x.ndim), backend=check.backend(backend))
