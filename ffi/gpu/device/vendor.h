@@ -1,6 +1,7 @@
 // All that kernels need from AMD and NVIDIA but matrix instructions, over clang's builtins.
 #pragma once
 
+#include "gpu/family.h"
 #include "gpu/grid.h"
 
 #define __shared__ __attribute__((shared))
@@ -27,10 +28,18 @@ using f32 = float;
 using f64 = double;
 
 #if defined(__GFX9__)
-inline constexpr int kWaveSize = 64;
+inline constexpr Family kFamily = Family::kCdna;
+#elif defined(__GFX11__)
+inline constexpr Family kFamily = Family::kRdna3;
+#elif defined(__GFX12__)
+inline constexpr Family kFamily = Family::kRdna4;
+#elif defined(__AMDGCN__)
+inline constexpr Family kFamily = Family::kRdna2;
 #else
-inline constexpr int kWaveSize = 32;
+inline constexpr Family kFamily = Family::kNvidia;
 #endif
+
+inline constexpr int kWaveSize = kFamily == Family::kCdna ? 64 : 32;
 
 #if defined(__AMDGCN__)
 

@@ -7,12 +7,10 @@
 
 #include "core/dtype.h"
 #include "core/stream.h"
+#include "gpu/family.h"
 #include "gpu/grid.h"
 
 namespace jax_devops::gpu {
-
-// GPUs that share a wave size and matrix instructions. RDNA 2 has none of the latter.
-enum class Family { kCdna, kRdna2, kRdna3, kRdna4, kNvidia };
 
 struct Device {
   std::string name;
