@@ -3,7 +3,7 @@
 from jax_devops import _jaxlib_check  # noqa: F401
 
 # isort: split
-from jax_devops import shapes
+from jax_devops import nn, shapes
 from jax_devops.backend.base import BackendError
 from jax_devops.backend.choice import backends, use_backend
 from jax_devops.backend.targets import export_checks
@@ -39,6 +39,7 @@ __all__ = [
     "gemm",
     "im2col",
     "leaky_relu",
+    "nn",
     "relu",
     "round",
     "shapes",

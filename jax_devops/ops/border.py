@@ -197,14 +197,14 @@ def _checked(
 def border_sample(
     features: ArrayLike, boxes: ArrayLike, pool_size: int, *, backend: str | None = None
 ) -> Array:
-    """Samples float `[B, H, W, C]` along the sides of boxes `[B, R, 4]`, to `[B, R, pool_size + 1, C]`.
+    """Samples float `[B, H, W, C]` along the sides of boxes, to `[B, R, pool_size + 1, C]`.
 
-    This is CANN's BorderAlign operator. A box is `(x1, y1, x2, y2)` in pixels, and may be float32.
-    The four blocks of channels sample its top, left, bottom and right side. Top and left start at
-    `(x1, y1)`, bottom and right at `(x2, y2)`, and the evenly spaced points end on the side's other
-    corner. Sampling is bilinear, with no half-pixel offset. A point with `x < -1`, `x > W`,
-    `y < -1`, `y > H` or a NaN gives 0; other points are clamped into the image. Boxes get a zero
-    gradient.
+    This is CANN's BorderAlign operator. Boxes are `[B, R, 4]`, each `(x1, y1, x2, y2)` in pixels,
+    and may be float32. The four blocks of channels sample its top, left, bottom and right side. Top
+    and left start at `(x1, y1)`, bottom and right at `(x2, y2)`, and the evenly spaced points end
+    on the side's other corner. Sampling is bilinear, with no half-pixel offset. A point with
+    `x < -1`, `x > W`, `y < -1`, `y > H` or a NaN gives 0; other points are clamped into the image.
+    Boxes get a zero gradient.
 
     >>> jd.border_sample(jnp.ones((1, 5, 5, 8)), jnp.array([[[0.0, 0.0, 4.0, 4.0]]]), 2).shape
     (1, 1, 3, 8)

@@ -1,0 +1,32 @@
+"""Decides when a drop-in must run the original function."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+
+def must_fall_back(function: str, lacking: Mapping[str, Any]) -> bool:
+    """Whether any of these options is in use. If so, warns on behalf of the drop-in's caller."""
+    used = [option for option, in_use in lacking.items() if in_use]
+    if used:
+        warnings.warn(
+            f"jax_devops.nn.{function} runs the original function: our kernels lack {' and '.join(used)}",
+            stacklevel=3,
+        )
+    return bool(used)
+
+
+def names_algorithm(precision: Any) -> bool:
+    """Our kernels meet every `lax.Precision`, but a dot algorithm asks for particular arithmetic."""
+    if isinstance(precision, str):
+        return precision in lax.DotAlgorithmPreset.__members__ and precision != "DEFAULT"
+    return isinstance(precision, (lax.DotAlgorithm, lax.DotAlgorithmPreset))
+
+
+def is_sharded(x: Array, axes: Iterable[int]) -> bool:
+    """Whether an explicit mesh splits any of these axes."""
+    spec = tuple(jax.typeof(x).sharding.spec)
+    return any(-len(spec) <= axis < len(spec) and spec[axis] is not None for axis in axes)
