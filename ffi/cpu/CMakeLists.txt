@@ -7,7 +7,7 @@ set(JAX_DEVOPS_CPU_ISAS "${default_isas}" CACHE STRING "Instruction sets to comp
 option(JAX_DEVOPS_WIDE_VECTORS "For tests: use the vectors and tiles of AVX-512 in every instruction set" OFF)
 
 # Kernels fuse a product and a sum only where they say Fma: round and the border ops depend on it.
-set(flags_all -ffp-contract=off -fno-math-errno)
+set(flags_all -ffp-contract=off -fno-math-errno -fno-trapping-math)
 if(JAX_DEVOPS_WIDE_VECTORS)
   list(APPEND flags_all -DJAX_DEVOPS_WIDE_VECTORS -Wno-psabi)
 endif()

@@ -32,7 +32,7 @@ JAX_DEVOPS_SIMD HalfBits ToHalves(Floats x) {
 template <class T>
 JAX_DEVOPS_SIMD Vec<T> Load(const T* from) {
   if constexpr (kIsHalf<T>) {
-    return FromHalves<T>(LoadPack<kLanes<T>>(&from->bits));
+    return FromHalves<T>(LoadPack<kLanes<T>>(reinterpret_cast<const uint16_t*>(from)));
   } else {
     return LoadPack<kLanes<T>>(from);
   }
@@ -41,7 +41,7 @@ JAX_DEVOPS_SIMD Vec<T> Load(const T* from) {
 template <class T>
 JAX_DEVOPS_SIMD void Store(T* to, Vec<T> x) {
   if constexpr (kIsHalf<T>) {
-    StorePack(&to->bits, ToHalves<T>(x));
+    StorePack(reinterpret_cast<uint16_t*>(to), ToHalves<T>(x));
   } else {
     StorePack(to, x);
   }
@@ -55,7 +55,7 @@ JAX_DEVOPS_SIMD Vec<T> Load(const T* from, int64_t count) {
     return Load(from);
   }
   if constexpr (kIsHalf<T>) {
-    return FromHalves<T>(LoadHalves(&from->bits, count));
+    return FromHalves<T>(LoadHalves(reinterpret_cast<const uint16_t*>(from), count));
   } else {
     return LoadLanes(from, count);
   }
@@ -67,7 +67,7 @@ JAX_DEVOPS_SIMD void Store(T* to, Vec<T> x, int64_t count) {
     return Store(to, x);
   }
   if constexpr (kIsHalf<T>) {
-    StoreLanes(&to->bits, ToHalves<T>(x), count);
+    StoreLanes(reinterpret_cast<uint16_t*>(to), ToHalves<T>(x), count);
   } else {
     StoreLanes(to, x, count);
   }

@@ -10,6 +10,8 @@
 #include "core/dtype.h"
 
 #define JAX_DEVOPS_SIMD [[gnu::always_inline]] inline
+// The same for a lambda, after its parameters.
+#define JAX_DEVOPS_INLINED __attribute__((always_inline))
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
 
@@ -81,6 +83,15 @@ template <class Body>
 JAX_DEVOPS_SIMD void WithComputeType(Dtype dtype, const Body& body) {
   if (dtype == Dtype::kF64) return body.template operator()<double>();
   body.template operator()<float>();
+}
+
+// The same with the unsigned integer of 1, 2, 4 or 8 bytes.
+template <class Body>
+JAX_DEVOPS_SIMD void WithUnsignedType(int bytes, const Body& body) {
+  if (bytes == 1) return body.template operator()<uint8_t>();
+  if (bytes == 2) return body.template operator()<uint16_t>();
+  if (bytes == 4) return body.template operator()<uint32_t>();
+  body.template operator()<uint64_t>();
 }
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA

@@ -1,0 +1,104 @@
+// Attention as its kernels see it: heads of keys and values, each with the query rows that use it.
+#pragma once
+
+#include "cpu/kernels/walk.h"
+#include "ops/attention.h"
+
+namespace jax_devops::cpu::JAX_DEVOPS_ISA::attention {
+
+// An array whose element type is known only at run time. Kernels convert as they copy tiles, so
+// they are compiled once per compute type.
+struct Array {
+  Dtype dtype;
+  const void* data;
+
+  Array operator+(int64_t elements) const {
+    return {dtype, static_cast<const char*>(data) + elements * SizeOf(dtype)};
+  }
+};
+
+// Calls body.operator()<T>() with the element type of a dtype whose compute type is C.
+template <class C, class Body>
+JAX_DEVOPS_SIMD void WithStoredType(Dtype dtype, const Body& body) {
+  if constexpr (std::is_same_v<C, float>) {
+    if (dtype == Dtype::kF16) return body.template operator()<F16>();
+    if (dtype == Dtype::kBF16) return body.template operator()<BF16>();
+  }
+  body.template operator()<C>();
+}
+
+// One query: where it starts in each array, and which keys it sees.
+struct Row {
+  int64_t q, out, lse, bias, mask;
+  int64_t limit;  // It sees no key from here on.
+  int64_t clear;  // It sees every key before this one.
+};
+
+// Neighbouring examples that share their keys and values count as one head. Its row r is query
+// r / group of example r % group, so that rows close together have similar causal limits.
+class Head {
+ public:
+  template <int N>
+  Head(const ops::AttentionInputs& op, const Batch<N>& batch, int64_t index, int64_t group)
+      : op_(op), group_(group) {
+    const auto at = batch.At(index * group);
+    for (int array = 0; array < op.kInputCount; ++array) {
+      start_[array] = at[array];
+      step_[array] = InnerStride(batch, array);
+    }
+    keys_ = op.kv_length ? Clamp<int64_t>(op.kv_length[at[op.kKvLength]], 0, op.keys) : op.keys;
+  }
+
+  int64_t keys() const { return keys_; }
+  Array Keys(int64_t first) const {
+    return Array{op_.dtype, op_.k} + (start_[op_.kK] + first * op_.k_row);
+  }
+  Array Values(int64_t first) const {
+    return Array{op_.dtype, op_.v} + (start_[op_.kV] + first * op_.v_row);
+  }
+
+  // A mask that only cuts off the last keys, as a causal or a padding mask does, ends up in `limit`
+  // alone. Such a row skips the same work as with `causal`.
+  Row At(int64_t row) const;
+
+ private:
+  const ops::AttentionInputs& op_;
+  int64_t group_, keys_;
+  int64_t start_[ops::AttentionInputs::kInputCount], step_[ops::AttentionInputs::kInputCount];
+};
+
+// A row's running softmax: its largest score, and the sum of exp(score - Shift(peak)).
+template <class C>
+struct Totals {
+  C peak, sum;
+};
+
+// While a row has seen only -inf, its weights are 0 and not NaN.
+template <class V>
+JAX_DEVOPS_SIMD V Shift(V peak) {
+  return peak == -kInfinity<LaneOf<V>> ? V{} : peak;
+}
+
+// Rows [first, first + rows) of a head against keys [begin, end).
+template <class C>
+struct Task {
+  const ops::Attention& op;
+  const Head& head;
+  int64_t first, rows, begin, end;
+  // Null if these are all the keys. Otherwise the place for each row's totals and, `pitch` apart,
+  // its weighted sum of values.
+  Totals<C>* totals;
+  C* sums;
+  int64_t pitch;
+
+  // Takes the result of one of the rows, whose sum has whole vectors.
+  void Finish(int64_t index, const Row& row, Totals<C> row_totals, const C* sum) const;
+};
+
+// The two ways to do a task: each lane takes a row, or each lane takes a feature.
+template <class C>
+void AttendInTiles(const Task<C>& task);
+template <class C>
+void AttendByRows(const Task<C>& task);
+
+}  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::attention

@@ -1,0 +1,102 @@
+// What the forward and the backward pass do to a tile of scores.
+//
+// A tile is transposed: a line per key, and a lane per query. Maxima and sums then never cross
+// lanes, and keys and values are only broadcast, so they need no transposing and any head size
+// runs at full speed.
+#pragma once
+
+#include "cpu/kernels/attention/rows.h"
+
+namespace jax_devops::cpu::JAX_DEVOPS_ISA::attention {
+
+// With four lines, the accumulators fill 12 of 16 registers, or 16 of 32.
+constexpr int kTileVectors = kRegisters == 16 ? 3 : 4;
+template <class C>
+constexpr int64_t kTileRows = kTileVectors * kLanes<C>;
+// Keys per tile: its scores stay in L1 beside the block of keys or values that streams past.
+constexpr int64_t kKeyBlock = 64;
+// Multiply may compute this many lines at once, so its buffers hold a multiple of it.
+constexpr int64_t kLineMultiple = 16;
+
+// The distance between copied rows: an odd number of cache lines, so that a column of them spreads
+// over all of L1's sets.
+template <class C>
+constexpr int64_t PitchFor(int64_t features) {
+  return (RoundUp(features, kLineMultiple) * sizeof(C) / 64 | 1) * 64 / sizeof(C);
+}
+
+template <class C>
+struct Lines {
+  C* data;
+  int64_t pitch;
+
+  C* operator[](int64_t line) const { return data + line * pitch; }
+  Lines From(int64_t line, int64_t lane) const { return {data + line * pitch + lane, pitch}; }
+};
+
+// Element [i, j] is data[i * line + j * step].
+template <class C>
+struct Scalars {
+  const C* data;
+  int64_t line, step;
+};
+
+template <class C>
+Scalars<C> Across(Lines<C> lines) {
+  return {lines.data, lines.pitch, 1};
+}
+template <class C>
+Scalars<C> Down(Lines<C> lines) {
+  return {lines.data, 1, lines.pitch};
+}
+
+struct Extent {
+  int64_t lines, depth, lanes;
+};
+
+// Up to kTileRows queries.
+template <class C>
+struct Tile {
+  Row rows[kTileRows<C>];  // The last one is repeated to fill its vector.
+  int64_t count;
+  int64_t limit, clear;  // The largest and the smallest among the rows.
+  bool has_holes;        // Whether a mask hides keys before some row's limit.
+
+  void Describe(const Head& head, int64_t first, int64_t available);
+
+  // to[j][r] = factor * from[rows[r].*start + j], for j < width. Writes whole vectors of lines.
+  void Gather(Lines<C> to, Array from, int64_t Row::* start, int64_t width, C factor) const;
+
+  // Adds the bias to the scores of keys [first, first + keys), and sets unseen ones to -inf.
+  void Restrict(Lines<C> scores, const ops::AttentionInputs& op, int64_t first, int64_t keys) const;
+};
+
+template <class C>
+struct Matrices {
+  // c = a @ b, or c * keep + a @ b with a factor for each lane. Lanes are rounded up to whole
+  // vectors and lines towards kLineMultiple; what lands there is never used.
+  static void Multiply(Lines<C> c, Scalars<C> a, Lines<C> b, Extent extent,
+                       const C* keep = nullptr);
+
+  // Copies rows that lie `stride` apart, and fills their last vector with 0.
+  static void Copy(Lines<C> to, Array from, int64_t stride, int64_t rows, int64_t width);
+
+  // to[r][j] = from[j][r] for one vector of lanes, and whole vectors of lines.
+  static void Untranspose(Lines<C> to, Lines<C> from, int64_t lines);
+};
+
+// Hands out the parts of one block of scratch memory.
+template <class C>
+class Carver {
+ public:
+  explicit Carver(C* memory) : next_(memory) {}
+  Lines<C> Take(int64_t lines, int64_t pitch) {
+    next_ += lines * pitch;
+    return {next_ - lines * pitch, pitch};
+  }
+
+ private:
+  C* next_;
+};
+
+}  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::attention

@@ -1,0 +1,127 @@
+// batch_norm: y = (x - mean) * factor + bias, with factor = scale / sqrt(var + epsilon).
+//
+// A channel with a long plane broadcasts its three numbers. Otherwise they are spread into tables
+// as wide as a strip of x, which then serve many rows.
+#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/walk.h"
+
+namespace jax_devops::cpu::JAX_DEVOPS_ISA {
+namespace {
+
+constexpr int64_t kLongPlane = 32;   // At least a vector, and worth a square root of its own.
+constexpr int64_t kStrip = 1024;     // Three tables of this width leave most of L1 free.
+constexpr int64_t kFoldedRow = 128;  // Narrower rows are joined up to this width, to fill vectors.
+
+template <class T>
+struct Example {
+  using C = Compute<T>;
+  const T* x;
+  const C *scale, *bias, *mean, *var;
+  T* y;
+  C epsilon;
+
+  Example(const ops::BatchNorm& op, int64_t index) : epsilon(op.epsilon) {
+    const auto at = op.batch.At(index);
+    x = static_cast<const T*>(op.x) + at[op.kX];
+    scale = static_cast<const C*>(op.scale) + at[op.kScale];
+    bias = static_cast<const C*>(op.bias) + at[op.kBias];
+    mean = static_cast<const C*>(op.mean) + at[op.kMean];
+    var = static_cast<const C*>(op.var) + at[op.kVar];
+    y = static_cast<T*>(op.y) + at[op.kY];
+  }
+
+  C Factor(int64_t channel) const {
+    const C spread = var[channel] + epsilon;
+    if constexpr (sizeof(C) == 4) return scale[channel] / __builtin_sqrtf(spread);
+    return scale[channel] / __builtin_sqrt(spread);
+  }
+};
+
+// Elements [begin, end) of one example.
+template <class T>
+void NormalizePlanes(Example<T> e, int64_t channels, int64_t inner, int64_t begin, int64_t end) {
+  int64_t channel = begin / inner % channels;
+  for (int64_t stop = (begin / inner + 1) * inner; begin < end; begin = stop, stop += inner) {
+    const Vec<T> mean = Splat(e.mean[channel]), bias = Splat(e.bias[channel]);
+    const Vec<T> factor = Splat(e.Factor(channel));
+    const int64_t last = Min(stop, end) - kLanes<T>;
+    for (int64_t i = begin; i < last; i += kLanes<T>) {
+      Store(e.y + i, Fma(Load(e.x + i) - mean, factor, bias));
+    }
+    // The last vector overlaps the one before, if there is one.
+    const int64_t i = Max(begin, last), lanes = last + kLanes<T> - i;
+    Store(e.y + i, Fma(Load(e.x + i, lanes) - mean, factor, bias), lanes);
+    if (++channel == channels) channel = 0;
+  }
+}
+
+// Columns [left, left + width) of rows [top, bottom), in an example seen as rows of `row` elements.
+// The last row may be cut short.
+template <class T>
+void NormalizeStrip(const ops::BatchNorm& op, Example<T> e, int64_t row, int64_t top,
+                    int64_t bottom, int64_t left, int64_t width) {
+  alignas(64) Compute<T> mean[kStrip], factor[kStrip], bias[kStrip];
+  const int64_t period = Min(width, op.channels * op.inner);
+  if (op.inner == 1) {
+    for (int64_t i = 0; i < period; ++i) factor[i] = e.Factor(left + i);
+    Convert(mean, e.mean + left, period);
+    Convert(bias, e.bias + left, period);
+  } else {
+    for (int64_t i = 0, channel = left / op.inner; i < period; ++channel) {
+      const int64_t count = Min(period, (channel + 1) * op.inner - left) - i;
+      Fill(factor + i, e.Factor(channel), count);
+      Fill(mean + i, e.mean[channel], count);
+      Fill(bias + i, e.bias[channel], count);
+      i += count;
+    }
+  }
+  for (int64_t i = period; i < width; ++i) {
+    mean[i] = mean[i - period], factor[i] = factor[i - period], bias[i] = bias[i - period];
+  }
+  const int64_t size = op.outer * op.channels * op.inner;
+  for (int64_t at = top * row + left; at < bottom * row; at += row) {
+    ForEachVector<T>(Min(width, size - at), [&](int64_t i, int64_t lanes) JAX_DEVOPS_INLINED {
+      const Vec<T> centred = Load(e.x + at + i, lanes) - Load(mean + i, lanes);
+      Store(e.y + at + i, Fma(centred, Load(factor + i, lanes), Load(bias + i, lanes)), lanes);
+    });
+  }
+}
+
+// Cuts [begin, end) at the multiples of `size`: body(which, begin within it, end within it).
+template <class Body>
+void ForEachPart(int64_t begin, int64_t end, int64_t size, const Body& body) {
+  for (int64_t part = begin / size; part * size < end; ++part) {
+    body(part, Max<int64_t>(begin - part * size, 0), Min(end - part * size, size));
+  }
+}
+
+template <class T>
+void BatchNorm(const ops::BatchNorm& op, const Pool& pool) {
+  constexpr double kCost = StreamNanoseconds(2 * sizeof(Compute<T>));
+  const int64_t period = op.channels * op.inner, size = op.outer * period;
+  if (op.inner >= kLongPlane) {
+    return ParallelElements(pool, op.batch.count * size, kCost, [&](int64_t begin, int64_t end) {
+      ForEachPart(begin, end, size, [&](int64_t example, int64_t from, int64_t to) {
+        NormalizePlanes(Example<T>(op, example), op.channels, op.inner, from, to);
+      });
+    });
+  }
+  const int64_t row = period * Min(op.outer, CeilDiv(kFoldedRow, period));
+  const int64_t rows = CeilDiv(size, row), strips = CeilDiv(row, kStrip);
+  const double cost = kCost * row / strips;
+  ParallelRanges(pool, op.batch.count * strips * rows, cost, [&](int64_t begin, int64_t end) {
+    ForEachPart(begin, end, rows, [&](int64_t strip, int64_t top, int64_t bottom) {
+      const int64_t left = strip % strips * kStrip;
+      NormalizeStrip(op, Example<T>(op, strip / strips), row, top, bottom, left,
+                     Min(kStrip, row - left));
+    });
+  });
+}
+
+}  // namespace
+
+void Run(const ops::BatchNorm& op, const Pool& pool) {
+  WithFloatType(op.dtype, [&]<class T>() { BatchNorm<T>(op, pool); });
+}
+
+}  // namespace jax_devops::cpu::JAX_DEVOPS_ISA

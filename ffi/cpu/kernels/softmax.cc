@@ -1,0 +1,159 @@
+// softmax. The maximum ignores NaN, which reaches the whole row through the sum instead.
+//
+// float32 and float64 keep the exponentials in y until they are scaled. 16-bit results would round
+// twice that way, so they compute them again.
+#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/softmax_tiles.h"
+
+namespace jax_devops::cpu::JAX_DEVOPS_ISA {
+namespace {
+
+template <class T>
+constexpr double kCost = 3.0 / kLanes<T>;  // Nanoseconds per element.
+
+template <class T>
+void NormalizeShortRows(T* y, const T* x, int64_t rows, int64_t length) {
+  Vec<T> columns[kShortRow];
+  for (int64_t row = 0; row < rows; row += kLanes<T>) {
+    const ShortRows<T> tile(length, rows - row);
+    tile.Read(columns, x + row * length);
+    Vec<T> peak = columns[0], sum{};
+    for (int64_t j = 1; j < length; ++j) peak = Max(columns[j], peak);
+    for (int64_t j = 0; j < length; ++j) sum += columns[j] = ExpNoOverflow(columns[j] - peak);
+    const Vec<T> factor = 1 / sum;
+    for (int64_t j = 0; j < length; ++j) columns[j] *= factor;
+    tile.Write(y + row * length, columns);
+  }
+}
+
+template <class T>
+void NormalizeStrip(T* y, const T* x, int64_t length, int64_t inner, int64_t width) {
+  Vec<T> peaks[kStripVectors], factors[kStripVectors];
+  for (Vec<T>& peak : peaks) peak = Splat(-kInfinity<Compute<T>>);
+  for (int64_t row = 0; row < length; ++row) {
+    ForEachVector<T>(width, [&](int64_t i, int64_t lanes) JAX_DEVOPS_INLINED {
+      peaks[i / kLanes<T>] = Max(Load(x + row * inner + i, lanes), peaks[i / kLanes<T>]);
+    });
+  }
+  // A partial vector is slow to store, so it is computed again too.
+  const auto is_kept = [](int64_t lanes) { return !kIsHalf<T> && lanes == kLanes<T>; };
+  SumStrip<T>(factors, length, inner, width,
+              [&](int64_t at, int64_t v, int64_t lanes) JAX_DEVOPS_INLINED {
+                const Vec<T> power = ExpNoOverflow(Load(x + at, lanes) - peaks[v]);
+                if (is_kept(lanes)) Store(y + at, power);
+                return power;
+              });
+  for (int64_t v = 0; v * kLanes<T> < width; ++v) factors[v] = 1 / factors[v];
+  for (int64_t row = length; row-- > 0;) {
+    ForEachVector<T>(width, [&](int64_t i, int64_t lanes) JAX_DEVOPS_INLINED {
+      const int64_t at = row * inner + i, v = i / kLanes<T>;
+      const Vec<T> power =
+          is_kept(lanes) ? Load(y + at) : ExpNoOverflow(Load(x + at, lanes) - peaks[v]);
+      Store(y + at, power * factors[v], lanes);
+    });
+  }
+}
+
+template <class C>
+struct Piece {
+  C peak;
+  C weight;  // The sum of exp(x - peak), which Merge turns into the factor that normalizes them.
+
+  // A piece of only -inf is all zeros, not NaN: other pieces may have finite values.
+  C shift() const { return peak == -kInfinity<C> ? 0 : peak; }
+};
+
+template <class T>
+Compute<T> Peak(const T* x, int64_t count) {
+  constexpr int kChains = 4;  // Hides the latency of max.
+  const Vec<T> lowest = Splat(-kInfinity<Compute<T>>);
+  Vec<T> peaks[kChains] = {lowest, lowest, lowest, lowest};
+  int64_t i = 0;
+  for (; i + kChains * kLanes<T> <= count; i += kChains * kLanes<T>) {
+    for (int c = 0; c < kChains; ++c) peaks[c] = Max(Load(x + i + c * kLanes<T>), peaks[c]);
+  }
+  for (; i + kLanes<T> <= count; i += kLanes<T>) peaks[0] = Max(Load(x + i), peaks[0]);
+  // What lies before a short piece belongs to the same row, so the last vector may reach back.
+  peaks[1] = Max(Load(x + count - kLanes<T>), peaks[1]);
+  return ReduceMax(Max(Max(peaks[0], peaks[1]), Max(peaks[2], peaks[3])));
+}
+
+// Whole vectors go to y. Finish computes a last partial one again, as part of a whole one.
+template <class T>
+Piece<Compute<T>> Summarize(T* y, const T* x, int64_t count) {
+  Piece<Compute<T>> piece{Peak(x, count), 0};
+  const Vec<T> shift = Splat(piece.shift());
+  Vec<T> sum{};
+  int64_t i = 0;
+#pragma GCC unroll 2
+  for (; i + kLanes<T> <= count; i += kLanes<T>) {
+    // The other passes do no arithmetic to hide a cache miss behind, so fetch the next piece now.
+    __builtin_prefetch(x + count + i);
+    const Vec<T> power = ExpNoOverflow(Load(x + i) - shift);
+    if constexpr (!kIsHalf<T>) Store(y + i, power);
+    sum += power;
+  }
+  if (i < count) {
+    const Vec<T> power = ExpNoOverflow(Load(x + count - kLanes<T>) - shift);
+    sum += FirstLanes<T>(i + kLanes<T> - count) ? Vec<T>{} : power;
+  }
+  piece.weight = ReduceSum(sum);
+  return piece;
+}
+
+template <class C>
+void Merge(Piece<C>* pieces, int64_t count) {
+  if (count == 1) return void(pieces->weight = 1 / pieces->weight);
+  C peak = -kInfinity<C>;
+  for (int64_t p = 0; p < count; ++p) peak = Max(pieces[p].peak, peak);
+  double total = 0;
+  for (int64_t p = 0; p < count; ++p) {
+    const C rescale = ExpNoOverflow(Splat(pieces[p].peak - peak))[0];
+    total += double{rescale} * pieces[p].weight;
+    pieces[p].weight = rescale;
+  }
+  for (int64_t p = 0; p < count; ++p) pieces[p].weight /= total;
+}
+
+template <class T>
+void Finish(T* y, const T* x, int64_t count, Piece<Compute<T>> piece) {
+  const Vec<T> shift = Splat(piece.shift()), factor = Splat(piece.weight);
+  int64_t i = 0;
+#pragma GCC unroll 2
+  for (; i + kLanes<T> <= count; i += kLanes<T>) {
+    Store(y + i, (kIsHalf<T> ? ExpNoOverflow(Load(x + i) - shift) : Load(y + i)) * factor);
+  }
+  if (i == count) return;
+  i = Max<int64_t>(count - kLanes<T>, 0);
+  Store(y + i, ExpNoOverflow(Load(x + i, count) - shift) * factor, count);
+}
+
+template <class T>
+void Softmax(const ops::Softmax& op, const Pool& pool) {
+  const T* x = static_cast<const T*>(op.x);
+  T* y = static_cast<T*>(op.y);
+  const int64_t length = op.length;
+  if (op.inner > 1) {
+    ForEachStrip<T>(op, pool, kCost<T>, [&](int64_t at, int64_t width) {
+      NormalizeStrip(y + at, x + at, length, op.inner, width);
+    });
+  } else if (length <= kShortRow) {
+    ParallelElements(pool, op.outer, 2 * kCost<T> * length, [&](int64_t begin, int64_t end) {
+      NormalizeShortRows(y + begin * length, x + begin * length, end - begin, length);
+    });
+  } else {
+    using Summary = Piece<Compute<T>>;
+    ForEachPiece<Summary>(
+        op, pool, kCost<T>, [&](int64_t at, int64_t n) { return Summarize(y + at, x + at, n); },
+        [](Summary* pieces, int64_t count) { Merge(pieces, count); },
+        [&](int64_t at, int64_t n, Summary piece) { Finish(y + at, x + at, n, piece); });
+  }
+}
+
+}  // namespace
+
+void Run(const ops::Softmax& op, const Pool& pool) {
+  WithFloatType(op.dtype, [&]<class T>() { Softmax<T>(op, pool); });
+}
+
+}  // namespace jax_devops::cpu::JAX_DEVOPS_ISA
