@@ -11,6 +11,10 @@ template <class Op>
 void Run(const Op&, const Pool&) = delete;
 
 // Products.
+void Run(const ops::Gemm& op, const Pool& pool);
+void Run(const ops::Conv& op, const Pool& pool);
+void Run(const ops::ConvInputGrad& op, const Pool& pool);
+void Run(const ops::ConvWeightGrad& op, const Pool& pool);
 
 // Attention.
 void Run(const ops::Attention& op, const Pool& pool);

@@ -1,0 +1,141 @@
+// The gradient in the weights is the product [channels x taps, pixels] @ [pixels, filters]: the
+// forward product with its two tables of offsets swapped. The result is small and the sum long, so
+// slices of the pixels are summed apart and then added in order.
+#include "cpu/kernels/conv/band.h"
+#include "cpu/kernels/kernels.h"
+
+namespace jax_devops::cpu::JAX_DEVOPS_ISA {
+namespace products {
+namespace {
+
+// In this file, w of a convolution is the result and y an operand.
+
+template <class F>
+void SumBlock(const Convolution& conv, const Boxes& boxes, Span slice, int64_t group, Span channels,
+              Span filters) {
+  const bool dense = conv.HasDenseFilters();
+  const int64_t rows = channels.count * conv.taps(), width = RoundUp(filters.count, kLanes<F>);
+  const Scratch<F> packed(boxes.size * width), sums(rows * width);
+  const Scratch<int64_t> taps(rows), pixels(boxes.size);
+  for (int64_t index = 0; index < slice.count; ++index) {
+    const Box box = boxes[slice.first + index];
+    const Band<F> band(conv.x, conv.window, box, channels.count, BandLayout::kPlanar);
+    band.Load({group * conv.channels + channels.first, channels.count});
+    band.ListTaps(channels.count, dense, taps.data());
+    band.ListPixels(pixels.data());
+    const Panels<F> dy{packed.data(), box.pixels(), filters.count};
+    conv.ForEachRun(box, [&](int64_t pixel, int64_t count, int64_t n, int64_t i) {
+      dy.Pack(conv.y.Pixels(n, group * conv.filters + filters.first, i, box.columns.first), pixel,
+              count);
+    });
+    Multiply<F>({band.data(), 0, taps.data(), pixels.data()}, rows, dy,
+                {sums.data(), width, index > 0});
+  }
+  if (dense) {
+    const Address start = conv.w.Tap(group, filters.first, channels.first, 0, 0).start;
+    return Finish(sums.data(), width, rows, filters.count, {{start, 1, conv.w.filter}});
+  }
+  for (int64_t i = 0, row = 0; i < conv.window.h.kernel; ++i) {
+    for (int64_t j = 0; j < conv.window.w.kernel; ++j, row += channels.count) {
+      Finish(&sums[row * width], width, channels.count, filters.count,
+             {conv.w.Tap(group, filters.first, channels.first, i, j)});
+    }
+  }
+}
+
+// A depthwise gradient has vectors along groups, and sums this many of them at a time.
+constexpr int kGroupVectors = 4;
+
+template <class F>
+void SumGroups(const Convolution& conv, const Boxes& boxes, Span slice, Span groups) {
+  constexpr int kWidth = kGroupVectors * kLanes<F>;
+  const auto& [h, w] = conv.window;
+  const ops::Window same{{h.output, h.output, 1, 1, 1, 0}, {w.output, w.output, 1, 1, 1, 0}};
+  const Scratch<F> sums(conv.taps() * kWidth);
+  const Scratch<int64_t> pixels(boxes.size);
+  Fill(sums.data(), 0, conv.taps() * kWidth);
+  for (int64_t index = 0; index < slice.count; ++index) {
+    const Box box = boxes[slice.first + index];
+    const Band<F> x(conv.x, conv.window, box, kWidth, BandLayout::kInterleaved);
+    const Band<F> dy(conv.y, same, box, kWidth, BandLayout::kInterleaved);
+    x.Load(groups);
+    dy.Load(groups);
+    x.ListPixels(pixels.data());
+    for (int64_t tap = 0; tap < conv.taps(); ++tap) {
+      const F* input = x.data() + x.Tap(tap / w.kernel, tap % w.kernel);
+      Vec<F> tile[kGroupVectors] = {};
+      for (int64_t pixel = 0, count = box.pixels(); pixel < count; ++pixel) {
+        JAX_DEVOPS_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+          tile[v] = Fma(Load(input + pixels[pixel] + v * kLanes<F>),
+                        Load(dy.data() + pixel * kWidth + v * kLanes<F>), tile[v]);
+        }
+      }
+      JAX_DEVOPS_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+        F* sum = &sums[tap * kWidth + v * kLanes<F>];
+        Store(sum, Load(sum) + tile[v]);
+      }
+    }
+  }
+  const Address start = conv.w.Tap(groups.first, 0, 0, 0, 0).start;
+  Finish(sums.data(), kWidth, conv.taps(), groups.count, {{start, conv.w.column, conv.w.group}});
+}
+
+template <class F>
+void WeightGrad(const Convolution& conv, const Pool& pool) {
+  // The band and the sums of this many rows stay in L2 beside the packed dy.
+  constexpr int64_t kMostRows = 288;
+  constexpr int64_t kLeastPixels = 1024;  // Adding a slice then costs 1% of computing it.
+  const int64_t size = conv.groups * conv.filters * conv.channels * conv.taps();
+  if (conv.images == 0) {
+    __builtin_memset(conv.w.start.as<char>(), 0, size * conv.w.start.bytes());
+    return;
+  }
+  const bool depthwise = conv.channels == 1 && conv.filters == 1 && conv.groups > 1;
+  const Boxes boxes(conv, kBlockDepth<F> / 2);
+  const Parts groups = Cut(conv.groups, depthwise ? kGroupVectors * kLanes<F> : 1);
+  const Parts channels = Cut(conv.channels, Min(kMostRows / conv.taps(), 96));
+  const Parts filters = Cut(conv.filters, BlockColumns<F>(kBlockDepth<F>), kPanel<F>);
+  const int64_t blocks = groups.count * channels.count * filters.count;
+  const Parts slices =
+      Cut(boxes.count, CeilDiv(boxes.count, Slices(blocks, conv.pixels(), kLeastPixels)));
+  const Scratch<F> partial(slices.count > 1 ? slices.count * size : 0);
+
+  const int64_t tasks = slices.count * blocks;
+  const double nanoseconds = FmaNanoseconds<F>(conv.multiply_adds()) *
+                             (depthwise ? 4 : RoundUp(conv.filters, kLanes<F>) / conv.filters);
+  ParallelFor(pool, tasks, nanoseconds / tasks, [&](int64_t task) {
+    const int64_t slice = task / blocks, block = task % blocks / filters.count;
+    Convolution part = conv;
+    if (slices.count > 1) part.w.start = AddressOf(&partial[slice * size]);
+    if (depthwise) return SumGroups<F>(part, boxes, SpanOf(slices, slice), SpanOf(groups, block));
+    SumBlock<F>(part, boxes, SpanOf(slices, slice), block / channels.count,
+                SpanOf(channels, block % channels.count), SpanOf(filters, task % filters.count));
+  });
+  if (slices.count == 1) return;
+  const Parts pieces = Cut(size, 1024, kLanes<F>);
+  ParallelFor(pool, pieces.count, StreamNanoseconds(slices.count * pieces.size * sizeof(F)),
+              [&](int64_t piece) {
+                const auto [first, count] = SpanOf(pieces, piece);
+                AddParts(&partial[first], count, slices.count, size);
+                Finish(&partial[first], 0, 1, count, {{conv.w.start + first, 0, 1}});
+              });
+}
+
+}  // namespace
+}  // namespace products
+
+void Run(const ops::ConvWeightGrad& op, const Pool& pool) {
+  using ops::ConvWeightGrad;
+  products::ForEachExample(op, op.batch.count, pool, [&](int64_t example, const Pool& threads) {
+    const auto offsets = op.batch.At(example);
+    const auto at = [&](const void* data, int array) {
+      return products::Address{data, op.dtype} + offsets[array];
+    };
+    const auto conv =
+        products::Describe(op, at(op.x, ConvWeightGrad::kX), at(op.dw, ConvWeightGrad::kDw),
+                           at(op.dy, ConvWeightGrad::kDy));
+    WithComputeType(op.dtype, [&]<class F>() { products::WeightGrad<F>(conv, threads); });
+  });
+}
+
+}  // namespace jax_devops::cpu::JAX_DEVOPS_ISA

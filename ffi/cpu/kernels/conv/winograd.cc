@@ -1,0 +1,149 @@
+// The transformed weights are four times the weights, and are made anew in each call. So threads
+// share whichever transformed operand is smaller, and each makes its own part of the other just
+// before use, while that is still in its cache.
+#include "cpu/kernels/conv/winograd.h"
+
+namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
+namespace winograd {
+namespace {
+
+// The most memory for the shared operand.
+constexpr int64_t kSharedFloats = 3 << 20;
+// A transform of one tile costs as much as this many multiply-adds for each channel or filter, and
+// that of one 3x3 filter as much as this many.
+constexpr double kTileCost = 350, kWeightCost = 150;
+
+double Cost(const Convolution& conv) {
+  const double tiles = Tiling(conv).count, channels = conv.channels;
+  const double filters = RoundUp(conv.filters, kLanes<float>);
+  return (1.2 * kPoints * tiles + kWeightCost) * channels * filters +
+         kTileCost * tiles * (RoundUp(conv.channels, kLanes<float>) + filters);
+}
+
+// sums (+)= inputs @ weights at each point.
+void MultiplyPoints(const Points& inputs, int64_t input_width, int64_t tiles, const Points& weights,
+                    int64_t depth, int64_t filters, const Points& sums, bool started) {
+  for (int point = 0; point < kPoints; ++point) {
+    Multiply<float>({inputs[point], input_width, nullptr, UnitSteps()}, tiles,
+                    {weights[point], depth, filters},
+                    {sums[point], RoundUp(filters, kLanes<float>), started});
+  }
+}
+
+class Finite {
+ public:
+  void Note(bool finite) {
+    if (!finite) __atomic_store_n(&all_, false, __ATOMIC_RELAXED);
+  }
+  bool all() const { return __atomic_load_n(&all_, __ATOMIC_RELAXED); }
+
+ private:
+  bool all_ = true;
+};
+
+// For many tiles: a task takes a few through all filters.
+bool ShareWeights(const Convolution& conv, const Pool& pool) {
+  constexpr int64_t kMostTiles = 24, kMostFilters = 64, kChannels = 16;
+  const int64_t depth = conv.channels, width = RoundUp(depth, kLanes<float>);
+  const Parts filters = Cut(conv.filters, kMostFilters, kPanel<float>);
+  const Parts channels = Cut(depth, kChannels);
+  const int64_t stride = Points::Stride(Panels<float>::Size(depth, filters.size));
+  const Scratch<float> shared(filters.count * kPoints * stride);
+  const auto weights = [&](int64_t block) {
+    return Points{&shared[block * kPoints * stride], stride};
+  };
+  ParallelFor(pool, filters.count * channels.count,
+              FmaNanoseconds<float>(kWeightCost * filters.size * channels.size), [&](int64_t task) {
+                const int64_t block = task / channels.count;
+                const Span span = SpanOf(channels, task % channels.count);
+                TransformWeights(conv, SpanOf(filters, block), span, weights(block), span.first,
+                                 depth);
+              });
+
+  const int64_t count = Tiling(conv).count;
+  const double nanoseconds = FmaNanoseconds<float>(Cost(conv));
+  const int threads = UsefulThreads(pool, nanoseconds);
+  const Parts tiles = Cut(count, Min(kMostTiles, CeilDiv(count, threads)), kTileRows);
+  Finite finite;
+  ParallelFor(pool, tiles.count, nanoseconds / tiles.count, [&](int64_t task) {
+    if (!finite.all()) return;
+    const Span span = SpanOf(tiles, task);
+    const int64_t input_stride = Points::Stride(tiles.size * width);
+    const int64_t sum_stride = Points::Stride(Panels<float>::Size(tiles.size, filters.size));
+    const Scratch<float> own(kPoints * (input_stride + sum_stride));
+    const Points inputs{own.data(), input_stride}, sums{inputs[kPoints], sum_stride};
+    TransformInputs(conv, span, inputs);
+    for (int64_t block = 0; block < filters.count; ++block) {
+      MultiplyPoints(inputs, width, span.count, weights(block), depth, filters.Size(block), sums,
+                     false);
+      finite.Note(TransformOutputs(conv, span, SpanOf(filters, block), sums));
+    }
+  });
+  return finite.all();
+}
+
+// For many weights: a task takes a few filters through all tiles of a round.
+bool ShareInputs(const Convolution& conv, const Pool& pool) {
+  constexpr int64_t kMostTiles = 144, kChannels = 64;
+  const int64_t width = RoundUp(conv.channels, kLanes<float>);
+  const Parts rounds =
+      Cut(Tiling(conv).count, Clamp(kSharedFloats / (kPoints * width), 1, kMostTiles));
+  const Parts channels = Cut(conv.channels, kChannels);
+  const Parts filters = Cut(conv.filters, Max(kPanel<float>, 32), kPanel<float>);
+  const int64_t input_stride = Points::Stride(rounds.size * width);
+  const Scratch<float> shared(kPoints * input_stride);
+  const Points inputs{shared.data(), input_stride};
+  const double nanoseconds = FmaNanoseconds<float>(Cost(conv)) / rounds.count;
+  Finite finite;
+  for (int64_t round = 0; round < rounds.count && finite.all(); ++round) {
+    const Span all = SpanOf(rounds, round);
+    ParallelRanges(
+        pool, all.count, FmaNanoseconds<float>(kTileCost * width), [&](int64_t begin, int64_t end) {
+          TransformInputs(conv, {all.first + begin, end - begin}, inputs + begin * width);
+        });
+    // Only more threads than blocks of filters make it worth transforming a filter twice.
+    const int64_t copies = CeilDiv(UsefulThreads(pool, nanoseconds), filters.count);
+    const Parts tiles = Cut(all.count, CeilDiv(all.count, copies), kTileRows);
+    const int64_t tasks = filters.count * tiles.count;
+    ParallelFor(pool, tasks, nanoseconds / tasks, [&](int64_t task) {
+      const Span block = SpanOf(filters, task / tiles.count),
+                 span = SpanOf(tiles, task % tiles.count);
+      const int64_t weight_stride =
+          Points::Stride(Panels<float>::Size(channels.size, filters.size));
+      const int64_t sum_stride = Points::Stride(Panels<float>::Size(tiles.size, filters.size));
+      const Scratch<float> own(kPoints * (weight_stride + sum_stride));
+      const Points weights{own.data(), weight_stride}, sums{weights[kPoints], sum_stride};
+      for (int64_t part = 0; part < channels.count; ++part) {
+        const Span depth = SpanOf(channels, part);
+        TransformWeights(conv, block, depth, weights, 0, depth.count);
+        MultiplyPoints(inputs + (span.first * width + depth.first), width, span.count, weights,
+                       depth.count, block.count, sums, part > 0);
+      }
+      finite.Note(TransformOutputs(conv, {all.first + span.first, span.count}, block, sums));
+    });
+  }
+  return finite.all();
+}
+
+}  // namespace
+}  // namespace winograd
+
+bool SuitsWinograd(const Convolution& conv) {
+  const auto suits = [](const ops::WindowAxis& axis) {
+    return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1;
+  };
+  const double direct =
+      (conv.pixels() + 8.0) * conv.taps() * conv.channels * RoundUp(conv.filters, kLanes<float>);
+  return conv.x.start.dtype != Dtype::kF64 && conv.groups == 1 && suits(conv.window.h) &&
+         suits(conv.window.w) && winograd::Cost(conv) < direct;
+}
+
+bool ConvolveWinograd(const Convolution& conv, const Pool& pool) {
+  using namespace winograd;
+  const bool few_weights = conv.channels <= kBlockDepth<float> &&
+                           kPoints * conv.channels * conv.filters <= kSharedFloats;
+  return few_weights && Tiling(conv).count >= conv.filters ? ShareWeights(conv, pool)
+                                                           : ShareInputs(conv, pool);
+}
+
+}  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::products

@@ -1,0 +1,175 @@
+// The three transforms, with vectors along channels or filters. Each applies its one-dimensional
+// form to the columns of a tile and then to the rows.
+#include "cpu/kernels/conv/band.h"
+#include "cpu/kernels/conv/winograd.h"
+#include "cpu/kernels/gemm/epilogue.h"
+
+namespace jax_devops::cpu::JAX_DEVOPS_ISA::products::winograd {
+namespace {
+
+constexpr int kWidth = kLanes<float>;
+
+// The points are 0, a, -a, b, -b and infinity. These lose less than half as much to rounding as
+// the usual 1 and 2, and their powers are exact.
+constexpr float kA = 0.625f, kB = 1.5f, kA2 = kA * kA, kB2 = kB * kB;
+
+JAX_DEVOPS_SIMD Floats Mad(float factor, Floats x, Floats y) { return Fma(Splat(factor), x, y); }
+
+struct Six {
+  Floats at[kInputs];
+};
+
+JAX_DEVOPS_SIMD Six InputLine(const float* from, int64_t step) {
+  Floats d[kInputs];
+  JAX_DEVOPS_UNROLL for (int i = 0; i < kInputs; ++i) d[i] = Load(from + i * step);
+  const Floats even_a = Mad(-kB2, d[2], d[4]), odd_a = Mad(-kB2, d[1], d[3]);
+  const Floats even_b = Mad(-kA2, d[2], d[4]), odd_b = Mad(-kA2, d[1], d[3]);
+  return {{Mad(-kA2, Mad(-kB2, d[0], d[2]), even_a), Mad(kA, odd_a, even_a),
+           Mad(-kA, odd_a, even_a), Mad(kB, odd_b, even_b), Mad(-kB, odd_b, even_b),
+           Mad(-kA2, odd_a, Mad(-kB2, d[3], d[5]))}};
+}
+
+// The filter as a polynomial, at each point. OutputLine holds the factors that this leaves out.
+JAX_DEVOPS_SIMD Six WeightLine(Floats g0, Floats g1, Floats g2) {
+  const Floats even_a = Mad(kA2, g2, g0), even_b = Mad(kB2, g2, g0);
+  return {{g0, Mad(kA, g1, even_a), Mad(-kA, g1, even_a), Mad(kB, g1, even_b), Mad(-kB, g1, even_b),
+           g2}};
+}
+
+JAX_DEVOPS_SIMD void OutputLine(const float* from, int64_t step, Floats (&y)[kOutputs][1]) {
+  // One over the product of a point's distances to the other finite points.
+  constexpr float kAt0 = 1 / (kA2 * kB2);
+  constexpr double kAtA = 0.5 / (kA2 * (kA2 - kB2)), kAtB = 0.5 / (kB2 * (kB2 - kA2));
+  Floats m[kInputs];
+  JAX_DEVOPS_UNROLL for (int i = 0; i < kInputs; ++i) m[i] = Load(from + i * step);
+  const Floats even_a = m[1] + m[2], odd_a = m[1] - m[2], even_b = m[3] + m[4], odd_b = m[3] - m[4];
+  y[0][0] = Mad(kAtA, even_a, Mad(kAtB, even_b, kAt0 * m[0]));
+  y[1][0] = Mad(kAtA * kA, odd_a, float(kAtB * kB) * odd_b);
+  y[2][0] = Mad(kAtA * kA2, even_a, float(kAtB * kB2) * even_b);
+  y[3][0] = Mad(kAtA * kA2 * kA, odd_a, Mad(kAtB * kB2 * kB, odd_b, m[5]));
+}
+
+JAX_DEVOPS_SIMD void StoreLine(float* to, int64_t step, const Six& line) {
+  JAX_DEVOPS_UNROLL for (int i = 0; i < kInputs; ++i) Store(to + i * step, line.at[i]);
+}
+
+// Transforms `tiles` neighbours in a row of an image with channels last.
+void InputTiles(const float* x, int64_t row, int64_t column, int64_t tiles, int64_t width,
+                Points to) {
+  alignas(kLineBytes) float half[kInputs][kInputs][kWidth];
+  for (int64_t tile = 0; tile < tiles; ++tile, x += kOutputs * column, to.data += width) {
+    for (int64_t c = 0; c < width; c += kWidth) {
+      for (int j = 0; j < kInputs; ++j) {
+        StoreLine(half[0][j], kInputs * kWidth, InputLine(x + j * column + c, row));
+      }
+#pragma GCC unroll 1
+      for (int i = 0; i < kInputs; ++i) {
+        StoreLine(to[i * kInputs] + c, to.stride, InputLine(half[i][0], kWidth));
+      }
+    }
+  }
+}
+
+// Calls body(tiles before, n, i, j, tiles) for runs of at most `most` tiles in a row, whose first
+// output is (i, j) of image n.
+template <class Body>
+void ForEachRow(const Convolution& conv, Span tiles, int64_t most, const Body& body) {
+  const Tiling tiling(conv);
+  for (int64_t done = 0, count; done < tiles.count; done += count) {
+    const int64_t row = (tiles.first + done) / tiling.columns;
+    const int64_t column = (tiles.first + done) % tiling.columns;
+    count = Min(Min(tiles.count - done, tiling.columns - column), most);
+    body(done, row / tiling.rows, row % tiling.rows * kOutputs, column * kOutputs, count);
+  }
+}
+
+}  // namespace
+
+void TransformInputs(const Convolution& conv, Span tiles, const Points& to) {
+  const ops::WindowAxis &h = conv.window.h, &w = conv.window.w;
+  const Images& x = conv.x;
+  const int64_t width = RoundUp(conv.channels, kWidth);
+  const bool in_place = x.start.dtype == Dtype::kF32 && x.channel == 1 && width == conv.channels;
+  const auto row = [&](int64_t done, int64_t n, int64_t i, int64_t j, int64_t count) {
+    const auto copied = [&](int64_t first, int64_t end) {
+      if (first == end) return;
+      const Box box{{n, 1}, {i, kOutputs}, {j + first * kOutputs, (end - first) * kOutputs}};
+      const Band<float> band(x, conv.window, box, width, BandLayout::kInterleaved);
+      band.Load({0, conv.channels});
+      InputTiles(band.data(), band.Pixel(0, 1, 0), width, end - first, width,
+                 to + (done + first) * width);
+    };
+    // Tiles [first, end) hold no padding.
+    const int64_t top = i - h.pad, left = j - w.pad, room = w.input - left - kInputs;
+    const int64_t first = CeilDiv(Max(-left, 0), kOutputs);
+    const int64_t end = room < 0 ? 0 : Min(count, room / kOutputs + 1);
+    if (!in_place || top < 0 || top + kInputs > h.input || first >= end) return copied(0, count);
+    copied(0, first);
+    InputTiles(x.start.as<float>() + x.Offset(n, 0, top, left + first * kOutputs), x.row, x.column,
+               end - first, width, to + (done + first) * width);
+    copied(end, count);
+  };
+  ForEachRow(conv, tiles, 16, row);
+}
+
+void TransformWeights(const Convolution& conv, Span filters, Span channels, const Points& to,
+                      int64_t first_row, int64_t depth) {
+  const Scratch<float> packed(Panels<float>::Size(9 * channels.count, filters.count));
+  const Panels<float> taps{packed.data(), 9 * channels.count, filters.count};
+  PackWeights(conv, 0, filters.first, channels, taps);
+  const bool dense = conv.HasDenseFilters();
+  const int64_t stride = to.stride;
+  for (int64_t f = 0; f < filters.count; f += kPanel<float>) {
+    const int64_t width = taps.Width(f), tap = dense ? width : channels.count * width;
+    for (int64_t c = 0; c < channels.count; ++c) {
+      for (int64_t v = 0; v < width; v += kWidth) {
+        const float* g = taps.Panel(f) + c * (dense ? 9 : 1) * width + v;
+        float* u = to.data + f * depth + (first_row + c) * width + v;
+        Six half[3];
+        JAX_DEVOPS_UNROLL for (int j = 0; j < 3; ++j) {
+          half[j] = WeightLine(Load(g + j * tap), Load(g + (3 + j) * tap), Load(g + (6 + j) * tap));
+        }
+        JAX_DEVOPS_UNROLL for (int i = 0; i < kInputs; ++i) {
+          StoreLine(u + i * kInputs * stride, stride,
+                    WeightLine(half[0].at[i], half[1].at[i], half[2].at[i]));
+        }
+      }
+    }
+  }
+}
+
+bool TransformOutputs(const Convolution& conv, Span tiles, Span filters, const Points& from) {
+  constexpr int64_t kMostTiles = 8;  // Keeps the buffer in or near L1.
+  const int64_t width = RoundUp(filters.count, kWidth), pitch = kMostTiles * kOutputs * width;
+  const Scratch<float> buffer(kOutputs * pitch);
+  Floats check{};  // Stays 0 while everything is finite.
+  const auto row = [&](int64_t done, int64_t n, int64_t i, int64_t j, int64_t count) {
+    alignas(kLineBytes) float half[kOutputs][kInputs][kWidth];
+    for (int64_t tile = 0; tile < count; ++tile) {
+      for (int64_t f = 0; f < width; f += kWidth) {
+        const Points m = from + ((done + tile) * width + f);
+        Floats y[kOutputs][1];
+        for (int c = 0; c < kInputs; ++c) {
+          OutputLine(m[c], kInputs * m.stride, y);
+          JAX_DEVOPS_UNROLL for (int r = 0; r < kOutputs; ++r) Store(half[r][c], y[r][0]);
+        }
+#pragma GCC unroll 1
+        for (int r = 0; r < kOutputs; ++r) {
+          OutputLine(half[r][0], kWidth, y);
+          check = Mad(0, (y[0][0] + y[1][0]) + (y[2][0] + y[3][0]), check);
+          float* to = &buffer[r * pitch + tile * kOutputs * width + f];
+          JAX_DEVOPS_UNROLL for (int c = 0; c < kOutputs; ++c) Store(to + c * width, y[c][0]);
+        }
+      }
+    }
+    const int64_t pixels = Min(count * kOutputs, conv.window.w.output - j);
+    for (int64_t r = 0; r < Min(conv.window.h.output - i, kOutputs); ++r) {
+      Finish(&buffer[r * pitch], width, pixels, filters.count,
+             conv.OutputAt(n, filters.first, i + r, j));
+    }
+  };
+  ForEachRow(conv, tiles, kMostTiles, row);
+  return ReduceSum(check) == 0;
+}
+
+}  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::products::winograd

@@ -1,0 +1,81 @@
+// The product of two blocks that fit the caches, which gemm and most convolutions are made of.
+//
+// A tile of kTileRows x kTileVectors registers holds sums. Each step along the summed axis loads
+// one row of a packed panel of the right operand, and broadcasts one element from each row of the
+// left. Tiles sweep left to right, so a strip of the left operand stays in L1 while the packed
+// block streams from L2.
+#pragma once
+
+#include "cpu/kernels/gemm/matrix.h"
+
+namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
+
+// 12 of 16 registers, or 24 of 32: the rest hold a row of the panel and a broadcast.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = kRegisters / 8;
+template <class F>
+constexpr int kPanel = kTileVectors * kLanes<F>;
+
+// A strip of this depth takes a third of L1, and makes the start and end of a tile cheap.
+template <class F>
+constexpr int64_t kBlockDepth = 2048 / sizeof(F);
+// Half the L2 of common CPUs that have this vector size.
+constexpr int64_t kBlockBytes = kVectorBytes == 64 ? 512 << 10 : 256 << 10;
+
+// The most columns of a packed block of this depth.
+template <class F>
+int64_t BlockColumns(int64_t depth) {
+  constexpr int64_t kMost = 512;  // Bounds the partial sums.
+  return Clamp<int64_t>(kBlockBytes / sizeof(F) / Max(depth, 1), kPanel<F>, kMost) / kPanel<F> *
+         kPanel<F>;
+}
+
+// Element [i, k] is data[(rows ? rows[i] : i * stride) + steps[k]]. With tables of offsets, a
+// convolution reads its windows where they lie.
+template <class F>
+struct Left {
+  const F* data;
+  int64_t stride;
+  const int64_t* rows;
+  const int64_t* steps;
+};
+
+// 0, 1, 2 and so on up to kBlockDepth: the steps along a contiguous row.
+const int64_t* UnitSteps();
+
+// [depth, columns] as panels of kPanel columns, each [depth, width]. The last panel is filled up
+// to whole vectors with zeros.
+template <class F>
+struct Panels {
+  F* data;
+  int64_t depth, columns;
+  bool paired = false;  // See pairs.h.
+
+  static int64_t Size(int64_t depth, int64_t columns) {
+    return depth * RoundUp(columns, kLanes<F>);
+  }
+  // Of the panel that starts at column j.
+  F* Panel(int64_t j) const { return data + j * depth; }
+  int64_t Width(int64_t j) const { return Min(RoundUp(columns - j, kLanes<F>), kPanel<F>); }
+
+  // Fills `count` rows, from row `first` on.
+  void Pack(const Matrix& from, int64_t first, int64_t count) const;
+  // Pairs rows that lie `distance` apart, in place.
+  void Pair(int64_t distance);
+};
+
+// Partial sums, in rows of whole vectors.
+template <class F>
+struct Sums {
+  F* data;
+  int64_t stride;
+  bool started = false;  // Whether they hold anything yet.
+};
+
+// Adds left @ right to the sums. With an output, the totals go there instead, and the sums are left
+// undefined.
+template <class F>
+void Multiply(const Left<F>& left, int64_t rows, const Panels<F>& right, const Sums<F>& sums,
+              const Output* output = nullptr);
+
+}  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::products

@@ -1,0 +1,69 @@
+// The epilogue of a tile of sums that are still in registers.
+#pragma once
+
+#include "cpu/kernels/gemm/matrix.h"
+
+namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
+
+// Out of line, since a copy for each register of each kernel would dwarf the kernels.
+template <class V>
+[[gnu::noinline]] void GeluInPlace(V* values, int count) {
+  for (int i = 0; i < count; ++i) values[i] = Gelu(values[i]);
+}
+
+template <class T, int R, int V>
+JAX_DEVOPS_SIMD void AddTerm(Vec<T> (&tile)[R][V], const Matrix& term, Compute<T> scale, int64_t i,
+                             int64_t j, int64_t lanes) {
+  const T* data = term.At<T>(i, j);
+  const Vec<T> factor = Splat(scale);
+  if (term.column == 0) {
+    JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
+      const Vec<T> value = Splat(Widen(data[r * term.row]));
+      JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) tile[r][v] = Fma(value, factor, tile[r][v]);
+    }
+    return;
+  }
+  JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
+    JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) {
+      tile[r][v] = Fma(Load(data + r * term.row + v * kLanes<T>, lanes), factor, tile[r][v]);
+    }
+  }
+}
+
+// Writes R rows of V vectors to [i, j] of an output that holds T in contiguous rows. Only a tile
+// of one vector may have fewer `lanes` than all.
+template <class T, int R, int V>
+JAX_DEVOPS_SIMD void Emit(Vec<T> (&tile)[R][V], const Output& output, int64_t i, int64_t j,
+                          int64_t lanes = kLanes<T>) {
+  using F = Compute<T>;
+  if (output.alpha != 1) {
+    JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
+      JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) tile[r][v] *= F(output.alpha);
+    }
+  }
+  if (output.bias.start) AddTerm<T>(tile, output.bias, 1, i, j, lanes);
+  if (output.addend.start) AddTerm<T>(tile, output.addend, F(output.beta), i, j, lanes);
+  if (output.activation == ops::Activation::kRelu) {
+    JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
+      JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) tile[r][v] = Relu(tile[r][v]);
+    }
+  } else if (output.activation == ops::Activation::kGelu) {
+    Vec<T> spilled[R * V];
+    JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
+      JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) spilled[r * V + v] = tile[r][v];
+    }
+    GeluInPlace(spilled, R * V);
+    JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
+      JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) tile[r][v] = spilled[r * V + v];
+    }
+  }
+  const int64_t stride = output.out.row;
+  T* out = output.out.start.as<T>() + i * stride + j;
+  JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
+    JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) {
+      Store(out + r * stride + v * kLanes<T>, tile[r][v], lanes);
+    }
+  }
+}
+
+}  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::products

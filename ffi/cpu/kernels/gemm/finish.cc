@@ -1,0 +1,77 @@
+// The epilogue of sums that are in memory: for results that are narrowed, transposed or strided.
+#include "cpu/kernels/gemm/epilogue.h"
+
+namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
+namespace {
+
+// A last, partial run of V vectors steps back to overlap the one before it.
+template <class T, int V, class F>
+void FinishVectors(const F* sums, int64_t stride, int64_t rows, int64_t columns,
+                   const Output& output) {
+  constexpr int kWidth = V * kLanes<T>;
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t next = 0; next < columns; next += kWidth) {
+      const int64_t j = Min(next, columns - kWidth);
+      Vec<T> tile[1][V];
+      JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) {
+        tile[0][v] = Load(sums + i * stride + j + v * kLanes<T>);
+      }
+      Emit<T>(tile, output, i, j);
+    }
+  }
+}
+
+template <class T, class F>
+void FinishRows(const F* sums, int64_t stride, int64_t rows, int64_t columns,
+                const Output& output) {
+  if (columns >= 4 * kLanes<T>) return FinishVectors<T, 4>(sums, stride, rows, columns, output);
+  if (columns >= kLanes<T>) return FinishVectors<T, 1>(sums, stride, rows, columns, output);
+  for (int64_t i = 0; i < rows; ++i) {
+    Vec<T> tile[1][1] = {{Load(sums + i * stride, columns)}};
+    Emit<T>(tile, output, i, 0, columns);
+  }
+}
+
+template <class T, class F>
+void FinishColumns(const F* sums, int64_t stride, int64_t rows, int64_t columns,
+                   const Output& output) {
+  constexpr int kHeight = 16, kWidth = 128;  // Small beside the L1 cache.
+  alignas(kLineBytes) F block[kHeight * kWidth];
+  const Matrix from{AddressOf(sums), 1, stride};
+  const Output to = output.Transposed();
+  for (int64_t i = 0; i < rows; i += kWidth) {
+    for (int64_t j = 0; j < columns; j += kHeight) {
+      const int64_t height = Min(columns - j, kHeight), width = Min(rows - i, kWidth);
+      Gather(from.From(j, i), height, width, block, kWidth);
+      FinishRows<T>(block, kWidth, height, width, to.From(j, i));
+    }
+  }
+}
+
+// The inner loop follows the shorter stride of the result.
+template <class T, class F>
+void Scatter(Matrix from, int64_t rows, int64_t columns, Matrix to) {
+  if (to.row < to.column) return Scatter<T, F>(from.Transposed(), columns, rows, to.Transposed());
+  for (int64_t i = 0; i < rows; ++i) {
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < columns; ++j) *to.At<T>(i, j) = Narrow<T>(*from.At<F>(i, j));
+  }
+}
+
+}  // namespace
+
+template <class F>
+void Finish(const F* sums, int64_t stride, int64_t rows, int64_t columns, const Output& output) {
+  WithFloatType(output.out.start.dtype, [&]<class T>() {
+    if constexpr (std::is_same_v<Compute<T>, F>) {
+      if (output.out.column == 1) return FinishRows<T>(sums, stride, rows, columns, output);
+      if (output.out.row == 1) return FinishColumns<T>(sums, stride, rows, columns, output);
+      Scatter<T, F>({AddressOf(sums), stride, 1}, rows, columns, output.out);
+    }
+  });
+}
+
+template void Finish(const float*, int64_t, int64_t, int64_t, const Output&);
+template void Finish(const double*, int64_t, int64_t, int64_t, const Output&);
+
+}  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::products

@@ -1,0 +1,158 @@
+// Chooses how a product is computed, and cuts it into tasks that share nothing: a block of the
+// result, and a slice of the summed axis where the result alone has too few blocks.
+#include "cpu/kernels/gemm/product.h"
+#include "cpu/kernels/gemm/split.h"
+#include "cpu/kernels/kernels.h"
+
+namespace jax_devops::cpu::JAX_DEVOPS_ISA {
+namespace products {
+namespace {
+
+using ops::Gemm;
+
+struct Plan {
+  void (*kernel)(const Product&);
+  Parts rows, columns, slices;
+  double nanoseconds;  // Of one example.
+};
+
+Product Transposed(const Product& p) {
+  return {p.b.Transposed(), p.a.Transposed(), p.output.Transposed(), p.n, p.m, p.k};
+}
+
+// A sum of no terms.
+template <class F>
+void EmptyProduct(const Product& product) {
+  static constexpr F kZeros[kSkinnySums<F>] = {};
+  Finish(kZeros, 0, product.m, product.n, product.output);
+}
+
+// Dot products end in a sum across lanes, which only a long column repays.
+bool SuitsColumns(const Product& p) {
+  return p.b.row == 1 && p.m <= kSkinnyRows && p.k >= 16 * p.m;
+}
+
+bool SuitsRows(const Product& p) { return p.b.column == 1 && p.m <= kSkinnyRows / 2; }
+
+// Whether the result has too few columns to fill a vector, and its transpose is skinny.
+template <class F>
+bool SuitsTranspose(const Product& p) {
+  if (p.n >= p.m || p.n > Max(kLanes<F> / 2, 2)) return false;
+  return SuitsColumns(Transposed(p)) || SuitsRows(Transposed(p));
+}
+
+template <class F>
+Plan PlanSkinny(const Product& p, int64_t examples, const Pool& pool) {
+  const bool by_columns = SuitsColumns(p) && (p.n == 1 || p.b.column != 1);
+  const double elements = double(p.k) * p.n;
+  const double nanoseconds =
+      StreamNanoseconds(elements * p.b.start.bytes()) + FmaNanoseconds<F>(elements * p.m);
+  const int64_t widest = kSkinnySums<F> / p.m / kPanel<F> * kPanel<F>;
+  // Slices keep the streams along rows long, but each costs a pass over its own sums.
+  const int64_t slices =
+      by_columns ? Slices(examples * CeilDiv(p.n, 16), p.k, 16384)
+                 : Slices(examples * CeilDiv(p.n, 1024), p.k, Max(128 * p.m, 32768 / p.n));
+  const int threads = UsefulThreads(pool, examples * nanoseconds);
+  const int64_t tasks = threads == 1 ? 1 : threads * (by_columns ? 8 : 2);
+  const int64_t width = CeilDiv(p.n, CeilDiv(tasks, examples * slices));
+  return {by_columns ? ProductByColumns : ProductByRows, Cut(p.m, p.m),
+          Cut(p.n, Min(width, widest), by_columns ? 4 : kPanel<F>),
+          Cut(p.k, CeilDiv(p.k, slices), kLanes<F>), nanoseconds};
+}
+
+template <class F>
+Plan PlanPacked(const Product& p, int64_t examples, const Pool& pool) {
+  constexpr int64_t kMostRows = 1024;  // Bounds the partial sums; packing is 1% of the work here.
+  const double nanoseconds = FmaNanoseconds<F>((p.m + 8.0) * RoundUp(p.n, kLanes<F>) * (p.k + 16));
+  const int64_t blocks = examples * CeilDiv(p.m, 48) * CeilDiv(p.n, 64);
+  const Parts slices = Cut(p.k, CeilDiv(p.k, Slices(blocks, p.k, 2048)), kLanes<F>);
+  const auto cut_rows = [&](int64_t most) { return Cut(p.m, most, kTileRows); };
+  const auto cut_columns = [&](int64_t most) { return Cut(p.n, most, kPanel<F>); };
+  const Grid most{Min(p.m, kMostRows),
+                  Min(p.n, BlockColumns<F>(Cut(slices.size, kBlockDepth<F>, kLanes<F>).size))};
+  const Grid grid = ChooseGrid(most, examples * slices.count,
+                               UsefulThreads(pool, examples * nanoseconds), cut_rows, cut_columns);
+  return {PackedProduct<F>, cut_rows(grid.rows), cut_columns(grid.columns), slices, nanoseconds};
+}
+
+template <class F>
+Plan MakePlan(const Product& p, int64_t examples, const Pool& pool) {
+  if (p.k == 0) {
+    return {EmptyProduct<F>, Cut(p.m, 256), Cut(p.n, kSkinnySums<F>), Cut(0, 1),
+            StreamNanoseconds(double(p.m) * p.n * sizeof(F))};
+  }
+  if (SuitsRows(p) || SuitsColumns(p)) return PlanSkinny<F>(p, examples, pool);
+  return PlanPacked<F>(p, examples, pool);
+}
+
+template <class F>
+void RunAs(const Product& given, const Batch<4>& batch, const Pool& pool) {
+  constexpr double kTaskNanoseconds = 50;  // The fixed cost, which tiny products consist of.
+  const bool transposed = SuitsTranspose<F>(given);
+  const Product whole = transposed ? Transposed(given) : given;
+  const auto example = [&](int64_t index) {
+    const auto offsets = batch.At(index);
+    Product p = whole;
+    p.a.start = p.a.start + offsets[transposed ? Gemm::kB : Gemm::kA];
+    p.b.start = p.b.start + offsets[transposed ? Gemm::kA : Gemm::kB];
+    p.output.addend.start = p.output.addend.start + offsets[Gemm::kC];
+    p.output.out.start = p.output.out.start + offsets[Gemm::kOut];
+    return p;
+  };
+  const Plan plan = MakePlan<F>(whole, batch.count, pool);
+  const int64_t m = whole.m, n = whole.n, slices = plan.slices.count;
+  const int64_t tasks = slices * plan.rows.count * plan.columns.count;
+  const Scratch<F> partial(slices > 1 ? batch.count * slices * m * n : 0);
+
+  const double nanoseconds = plan.nanoseconds / tasks + kTaskNanoseconds;
+  ParallelRanges(pool, batch.count * tasks, nanoseconds, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      if (tasks == 1) {
+        plan.kernel(example(task));
+        continue;
+      }
+      const int64_t index = task / tasks, block = task % tasks / slices, slice = task % slices;
+      const int64_t row = block / plan.columns.count, column = block % plan.columns.count;
+      const int64_t i = plan.rows.Begin(row), j = plan.columns.Begin(column);
+      const int64_t k = plan.slices.Begin(slice);
+      Product p = example(index);
+      if (slices > 1) p.output = PlainOutput(&partial[(index * slices + slice) * m * n], n);
+      plan.kernel({p.a.From(i, k), p.b.From(k, j), p.output.From(i, j), plan.rows.Size(row),
+                   plan.columns.Size(column), plan.slices.Size(slice)});
+    }
+  });
+  if (slices == 1) return;
+  ParallelRanges(pool, batch.count * m, StreamNanoseconds(slices * n * sizeof(F)),
+                 [&](int64_t begin, int64_t end) {
+                   for (int64_t row = begin; row < end; ++row) {
+                     F* sums = &partial[(row / m * slices * m + row % m) * n];
+                     AddParts(sums, n, slices, m * n);
+                     Finish(sums, n, 1, n, example(row / m).output.From(row % m, 0));
+                   }
+                 });
+}
+
+}  // namespace
+
+void RunProducts(const Product& first, const Batch<4>& batch, const Pool& pool) {
+  // Either stride serves along an axis of size 1, and 1 opens more paths.
+  Product p = first;
+  if (p.m == 1) p.a.row = 1;
+  if (p.n == 1) p.b.column = 1;
+  WithComputeType(p.a.start.dtype, [&]<class F>() { RunAs<F>(p, batch, pool); });
+}
+
+}  // namespace products
+
+void Run(const ops::Gemm& op, const Pool& pool) {
+  const auto matrix = [&](const void* data, ops::MatrixStrides strides) {
+    return products::Matrix{{data, op.dtype}, strides.row, strides.column};
+  };
+  const products::Output output{
+      matrix(op.out, {op.n, 1}), {}, matrix(op.c, op.c_strides), op.alpha, op.beta, op.activation};
+  products::RunProducts(
+      {matrix(op.a, op.a_strides), matrix(op.b, op.b_strides), output, op.m, op.n, op.k}, op.batch,
+      pool);
+}
+
+}  // namespace jax_devops::cpu::JAX_DEVOPS_ISA

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "core/batch.h"
+#include "core/pool.h"
+#include "cpu/kernels/gemm/matrix.h"
+
+namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
+
+// [m, k] @ [k, n]. Each operand has a stride of 1.
+struct Product {
+  Matrix a, b;
+  Output output;
+  int64_t m, n, k;
+};
+
+// Runs a batch of products, whose strides are those of a, b, the addend and the result.
+void RunProducts(const Product& first, const Batch<4>& batch, const Pool& pool);
+
+// The three ways in which one thread computes a product with k > 0.
+
+// Packs b block by block.
+template <class F>
+void PackedProduct(const Product& product);
+
+// For few rows, b is read once where it lies: by rows if those are contiguous, else by columns.
+constexpr int64_t kSkinnyRows = 16;
+// The most of m * n, so that the sums stay in L1.
+template <class F>
+constexpr int64_t kSkinnySums = (16 << 10) / sizeof(F);
+
+void ProductByRows(const Product& product);
+void ProductByColumns(const Product& product);
+
+}  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::products

@@ -1,0 +1,135 @@
+// Products with few rows, such as a language model's while it decodes. Reading b is what takes the
+// time, so it is read once, in a few long streams, and widened in registers.
+#include "cpu/kernels/gemm/block.h"
+#include "cpu/kernels/gemm/product.h"
+#include "cpu/kernels/tasks.h"
+
+namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
+namespace {
+
+// Rows or columns of b that are read side by side.
+constexpr int kStreams = 4;
+
+// Holds a patch of b, kDepth x V vectors, in registers while it is added to every row of sums.
+template <int kDepth, int V, class T, class F>
+JAX_DEVOPS_SIMD void AddPatch(const F* a, int64_t a_stride, int64_t m, const T* b, int64_t b_stride,
+                              int64_t ahead, F* sums, int64_t stride, int64_t lanes) {
+  Vec<T> patch[kDepth][V];
+  JAX_DEVOPS_UNROLL for (int k = 0; k < kDepth; ++k) {
+    JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) {
+      const T* source = b + k * b_stride + v * kLanes<T>;
+      if (v * kLanes<T> * sizeof(T) % kLineBytes == 0) __builtin_prefetch(source + ahead, 0, 2);
+      patch[k][v] = Load(source, lanes);
+    }
+  }
+#pragma GCC unroll 1
+  for (int64_t i = 0; i < m; ++i, a += a_stride, sums += stride) {
+    Vec<T> row[V];
+    JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) row[v] = Load(sums + v * kLanes<T>);
+    JAX_DEVOPS_UNROLL for (int k = 0; k < kDepth; ++k) {
+      const Vec<T> factor = Splat(a[k]);
+      JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) row[v] = Fma(factor, patch[k][v], row[v]);
+    }
+    JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) Store(sums + v * kLanes<T>, row[v]);
+  }
+}
+
+template <int kDepth, class T, class F>
+void AddRows(const F* a, int64_t a_stride, int64_t m, const T* b, int64_t b_stride, int64_t ahead,
+             int64_t n, F* sums, int64_t stride) {
+  int64_t j = 0;
+  for (; j + kPanel<F> <= n; j += kPanel<F>) {
+    AddPatch<kDepth, kTileVectors>(a, a_stride, m, b + j, b_stride, ahead, sums + j, stride,
+                                   kLanes<T>);
+  }
+  for (; j < n; j += kLanes<T>) {
+    AddPatch<kDepth, 1>(a, a_stride, m, b + j, b_stride, ahead, sums + j, stride, n - j);
+  }
+}
+
+template <class T, class F = Compute<T>>
+void ByRows(const Product& product) {
+  constexpr int64_t kDepth = 64;  // Of the piece of a that is widened at a time.
+  const auto& [a, b, output, m, n, k] = product;
+  // An odd number of vectors keeps the rows of sums in different cache sets.
+  const int64_t stride = (CeilDiv(n, kLanes<F>) | 1) * kLanes<F>;
+  alignas(kLineBytes) F sums[kSkinnySums<F> + 2 * kSkinnyRows * kLanes<F>];
+  alignas(kLineBytes) F left[kSkinnyRows * kDepth];
+  Fill(sums, 0, m * stride);
+  for (int64_t first = 0; first < k; first += kDepth) {
+    const int64_t depth = Min(k - first, kDepth);
+    Gather(a.From(0, first), m, depth, left, kDepth);
+    int64_t i = 0;
+    for (; i + kStreams <= depth; i += kStreams) {
+      const int64_t ahead = Min(k - first - i - kStreams, kStreams) * b.row;
+      AddRows<kStreams>(left + i, kDepth, m, b.At<T>(first + i, 0), b.row, ahead, n, sums, stride);
+    }
+    for (; i < depth; ++i) {
+      AddRows<1>(left + i, kDepth, m, b.At<T>(first + i, 0), b.row, 0, n, sums, stride);
+    }
+  }
+  Finish(sums, stride, m, n, output);
+}
+
+// Adds the dot products of R rows of a, which end in zeros, and kStreams columns of b to the sums.
+template <int R, class T, class F>
+void AddDots(const F* a, int64_t a_stride, const T* const* columns, int64_t ahead, int64_t depth,
+             F* sums, int64_t stride) {
+  Vec<T> tile[R][kStreams] = {};
+  const auto step = [&](int64_t k, int64_t lanes) __attribute__((always_inline)) {
+    Vec<T> left[R];
+    JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) left[r] = Load(a + r * a_stride + k);
+    JAX_DEVOPS_UNROLL for (int c = 0; c < kStreams; ++c) {
+      __builtin_prefetch(columns[c] + ahead + k, 0, 2);
+      const Vec<T> right = Load(columns[c] + k, lanes);
+      JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) tile[r][c] = Fma(left[r], right, tile[r][c]);
+    }
+  };
+  int64_t k = 0;
+  for (; k + kLanes<T> <= depth; k += kLanes<T>) step(k, kLanes<T>);
+  if (k < depth) step(k, depth - k);
+  JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
+    JAX_DEVOPS_UNROLL for (int c = 0; c < kStreams; ++c) {
+      sums[r * stride + c] += ReduceSum(tile[r][c]);
+    }
+  }
+}
+
+template <class T, class F = Compute<T>>
+void ByColumns(const Product& product) {
+  constexpr int64_t kDepth = 4096;  // Most columns are read whole, and the copy of a is bounded.
+  constexpr int kRows = 3;          // With kStreams columns, as many sums as 16 registers allow.
+  constexpr decltype(&AddDots<1, T, F>) kKernels[] = {AddDots<1>, AddDots<2>, AddDots<3>};
+  const auto& [a, b, output, m, n, k] = product;
+  const int64_t stride = RoundUp(n, kStreams), a_stride = RoundUp(Min(k, kDepth), kLanes<F>);
+  alignas(kLineBytes) F sums[kSkinnySums<F> + kSkinnyRows * kStreams];
+  const Scratch<F> left(m * a_stride);
+  Fill(sums, 0, m * stride);
+  for (int64_t first = 0; first < k; first += kDepth) {
+    const int64_t depth = Min(k - first, kDepth);
+    GatherPadded(a.From(0, first), m, depth, left.data(), a_stride);
+    for (int64_t j = 0; j < n; j += kStreams) {
+      const T* columns[kStreams];
+      for (int c = 0; c < kStreams; ++c) columns[c] = b.At<T>(first, Min(j + c, n - 1));
+      const int64_t ahead = Clamp(n - j - kStreams, 0, kStreams) * b.column;
+      for (int64_t i = 0, rows; i < m; i += rows) {
+        rows = m - i == kRows + 1 ? 2 : Min(m - i, kRows);
+        kKernels[rows - 1](&left[i * a_stride], a_stride, columns, ahead, depth,
+                           sums + i * stride + j, stride);
+      }
+    }
+  }
+  Finish(sums, stride, m, n, output);
+}
+
+}  // namespace
+
+void ProductByRows(const Product& product) {
+  WithFloatType(product.b.start.dtype, [&]<class T>() { ByRows<T>(product); });
+}
+
+void ProductByColumns(const Product& product) {
+  WithFloatType(product.b.start.dtype, [&]<class T>() { ByColumns<T>(product); });
+}
+
+}  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::products
