@@ -1,0 +1,91 @@
+"""Times our kernels beside XLA on the same device, after checking that they agree."""
+
+import argparse
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax_devops.backend.base import BackendError
+
+from jax_devops.cli import contenders, workloads
+from jax_devops.cli.cases import Case, select
+from jax_devops.cli.contenders import OURS
+from jax_devops.cli.info import describe_device, device_of
+from jax_devops.cli.output import figure, first_line, progress, table
+from jax_devops.cli.timing import race
+
+# On a GPU, far more than its cache. On a CPU, as much as the elementwise cases: the time for a
+# much larger result would be that of its page faults.
+_COPY_MEBIBYTES = {"cpu": 4, "gpu": 512}
+
+
+def _copy_bandwidth(device: Any, mebibytes: int) -> float:
+    """Bytes read and written per second by the better of XLA's copy and its simplest kernel."""
+    x = jnp.ones(mebibytes << 18, jnp.float32, device=device)
+    copies = [contenders.jitted("copy", function, x) for function in (jnp.copy, jnp.negative)]
+    for copy in copies:
+        copy.result()
+    return 2 * x.nbytes / race(copies)["copy"]
+
+
+def _measure(case: Case, backend: str) -> dict[str, Any]:
+    device = device_of(backend)
+    row = {"case": str(case), "op": case.op, "dtype": case.dtype}
+    try:
+        field = contenders.ours(case, backend, device)
+        field += contenders.cudnn(case, device) if backend == "cuda" else []
+        field += contenders.xla(case, device)
+        contenders.verify(field, case.dtype)
+        seconds = race(field)
+    except BackendError as error:
+        return row | {"status": "refused", "detail": str(error)}
+    except contenders.WrongResult as error:
+        return row | {"status": "WRONG", "detail": str(error)}
+    except jax.errors.JaxRuntimeError as error:
+        return row | {"status": "ERROR", "detail": first_line(error)}
+    return row | {"status": "ok", "seconds": seconds, "bytes": case.bytes, "flops": case.flops}
+
+
+def collect(backend: str, options: argparse.Namespace) -> dict[str, Any]:
+    device = device_of(backend)
+    kind = "cpu" if device.platform == "cpu" else "gpu"
+    cases = workloads.QUICK if options.quick else workloads.CPU if kind == "cpu" else workloads.GPU
+    rows = [_measure(case, backend) for case in progress(select(cases, options))]
+    return {
+        "backend": backend,
+        "device": describe_device(backend),
+        "passed": {row["status"] for row in rows} - {"refused"} == {"ok"},
+        "copy_mebibytes": _COPY_MEBIBYTES[kind],
+        "copy_bytes_per_second": _copy_bandwidth(device, _COPY_MEBIBYTES[kind]),
+        "cases": rows,
+    }
+
+
+def render(run: dict[str, Any]) -> str:
+    timed = [row for row in run["cases"] if row["status"] == "ok"]
+    names = [n for n in (OURS, "XLA", "cuDNN") if any(n in row["seconds"] for row in timed)]
+    copy = run["copy_bytes_per_second"]
+    rows = [["case", *(f"{name} ms" for name in names), "vs XLA", "GB/s", "of copy", "TFLOP/s"]]
+    for row in timed:
+        seconds = row["seconds"]
+        bandwidth = row["bytes"] / seconds[OURS]
+        rows.append(
+            [
+                row["case"],
+                *(figure(1e3 * seconds[name]) if name in seconds else "" for name in names),
+                f"{seconds['XLA'] / seconds[OURS]:.2f}x",
+                figure(bandwidth / 1e9),
+                f"{bandwidth / copy:.0%}",
+                figure(row["flops"] / seconds[OURS] / 1e12 or None),
+            ]
+        )
+    notes = [f"{r['status']}: {r['case']}: {r['detail']}" for r in run["cases"] if r not in timed]
+    return "\n".join(
+        [
+            f"Back end {run['backend']} on {run['device']}",
+            f"Copy of {run['copy_mebibytes']} MiB: {figure(copy / 1e9)} GB/s read and written",
+            "",
+            table(rows),
+            *notes,
+        ]
+    )

@@ -1,0 +1,113 @@
+"""Our kernels, XLA and cuDNN, made ready to race on a case."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_devops.cli import baselines
+from jax_devops.cli.cases import Case
+from jax_devops.cli.compare import mismatch, tolerance
+from jax_devops.cli.timing import Contender
+
+OURS = "ours"
+# For each operand, and "result", that a contender wants in another layout: its order of axes.
+Layout = Mapping[str, tuple[int, ...]]
+_CHANNELS_LAST = dict.fromkeys(("x", "residual", "result"), (0, 2, 3, 1)) | {"w": (2, 3, 1, 0)}
+_ROWS_FIRST = dict.fromkeys(("q", "k", "v", "result"), (0, 2, 1, 3))
+
+
+class WrongResult(Exception):
+    pass
+
+
+def jitted(name: str, function: Callable[..., Any], *arguments: Any, **traits: Any) -> Contender:
+    """The arguments must be on their device already."""
+    (device,) = jax.tree.leaves(arguments)[0].devices()
+    start = functools.partial(jax.jit(function), *arguments)
+    return Contender(name, start, _wait, queues=device.platform != "cpu", **traits)
+
+
+def _wait(result: Any) -> Any:
+    # The method is microseconds quicker than the function, which matters for tiny ops.
+    ready = getattr(result, "block_until_ready", None)
+    return ready() if ready else jax.block_until_ready(result)
+
+
+def _contender(
+    name: str, case: Case, run: Callable[..., Any], device: Any, layout: Layout | None = None
+) -> Contender:
+    """With `case.backward` it gives a dict: the "result", and each operand's gradient."""
+    orders = layout or {}
+    arrays = case.arrays() | ({"result": case.cotangent()} if case.backward else {})
+    arrays = {key: x.transpose(orders[key]) if key in orders else x for key, x in arrays.items()}
+    keys = list(arrays)
+
+    def program(*values: Any) -> Any:
+        operands = dict(zip(keys, values, strict=True))
+        if not case.backward:
+            return run(operands)
+        cotangent = operands.pop("result")
+        result, pull_back = jax.vjp(run, operands)
+        return {"result": result, **pull_back(cotangent)[0]}
+
+    def restore(key: str, x: Any) -> np.ndarray:
+        return np.asarray(x).transpose(np.argsort(orders.get(key, range(x.ndim))))
+
+    def fetch(results: Any) -> Any:
+        if case.backward:
+            return {key: restore(key, x) for key, x in results.items()}
+        return restore("result", results)
+
+    on_device = [
+        jax.device_put(np.ascontiguousarray(x), device, may_alias=False) for x in arrays.values()
+    ]
+    return jitted(name, program, *on_device, fetch=fetch)
+
+
+def _in_each_layout(name: str, case: Case, run: Callable[..., Any], device: Any) -> list[Contender]:
+    contenders = [_contender(name, case, run, device)]
+    if case.op == "conv" and "layout" not in case.params:
+        run_last = functools.partial(run, layout="NHWC")
+        contenders.append(_contender(name, case, run_last, device, _CHANNELS_LAST))
+    return contenders
+
+
+def ours(case: Case, backend: str, device: Any, name: str = OURS) -> list[Contender]:
+    return _in_each_layout(name, case, functools.partial(case.run, backend=backend), device)
+
+
+def xla(case: Case, device: Any) -> list[Contender]:
+    contenders = []
+    if case.op in baselines.BASELINES:
+        run = functools.partial(case.call, baselines.BASELINES[case.op])
+        contenders += _in_each_layout("XLA", case, run, device)
+    if not contenders or case.op == "im2col":  # Its slices can beat JAX's convolution.
+        contenders += ours(case, "xla", device, "XLA")
+    return contenders
+
+
+def cudnn(case: Case, device: Any) -> list[Contender]:
+    """Its fused attention, if it has one for this case and GPU."""
+    if case.op != "attention" or case.dtype not in ("float16", "bfloat16"):
+        return []
+    run = functools.partial(case.call, baselines.cudnn_attention)
+    contender = _contender("cuDNN", case, run, device, _ROWS_FIRST)
+    try:
+        contender.wait(contender.start())
+    except (NotImplementedError, RuntimeError, ValueError):
+        return []
+    return [contender]
+
+
+def verify(contenders: Sequence[Contender], dtype: str) -> None:
+    """Runs each once, and raises unless all agree with the last."""
+    *others, judge = contenders
+    want = judge.result()
+    # The judge is no more exact than the others, and a peer may round after every step.
+    allowed = 4 * tolerance(dtype)
+    for contender in others:
+        if fault := mismatch(contender.result(), want, allowed):
+            raise WrongResult(f"{contender.name} differs from {judge.name}: {fault}")
