@@ -1,0 +1,49 @@
+"""The kernels that the build holds, and what the compiler says about each."""
+
+import functools
+import re
+from typing import NamedTuple
+
+from tests.native import LIBRARY_BUILD
+
+
+def _built():
+    """Architecture and module of each embedded image. The build directory may have older ones."""
+    listing = LIBRARY_BUILD / "ffi" / "gpu" / "image_list.inc"
+    return re.findall(r"\(kHip, (\w+), (\w+),", listing.read_text() if listing.exists() else "")
+
+
+ARCHITECTURES = tuple(dict.fromkeys(architecture for architecture, _ in _built()))
+
+
+class Resources(NamedTuple):
+    module: str
+    vgprs: int  # Accumulation registers included.
+    sgprs: int
+    lds: int  # Without what a launch adds.
+    scratch: int
+    vgpr_spills: int
+    sgpr_spills: int
+    occupancy: int  # Waves on each SIMD.
+
+
+def modules(architecture):
+    """The paths, without suffix, of the architecture's assembly files and code objects."""
+    return [LIBRARY_BUILD / "gpu" / arch / name for arch, name in _built() if arch == architecture]
+
+
+@functools.cache
+def kernels(architecture):
+    """Maps the name of each kernel to its resources."""
+    found = {}
+    for stem in modules(architecture):
+        code, _, metadata = stem.with_suffix(".s").read_text().partition(".amdgpu_metadata")
+        occupancy = dict(re.findall(r"\.amdhsa_kernel (\w+).*?; Occupancy: (\d+)", code, re.S))
+        for entry in re.split(r"\n  - ", metadata)[1:]:
+            fields = dict(re.findall(r"^    \.(\w+): +(\w+)$", entry, re.M))
+            if "name" in fields:
+                keys = ("vgpr_count", "sgpr_count", "group_segment_fixed_size")
+                keys += ("private_segment_fixed_size", "vgpr_spill_count", "sgpr_spill_count")
+                numbers = [*(fields[key] for key in keys), occupancy[fields["name"]]]
+                found[fields["name"]] = Resources(stem.name, *map(int, numbers))
+    return found

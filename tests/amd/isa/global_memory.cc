@@ -1,0 +1,181 @@
+// Scalar, global, flat and scratch memory instructions. Flat addresses must be global ones.
+#include <algorithm>
+#include <cstring>
+#include <mutex>
+
+#include "isa/transfer.h"
+#include "machine/fault.h"
+#include "machine/memory.h"
+
+namespace amd {
+namespace {
+
+using Addresses = std::array<u64, kMaxLanes>;
+
+struct Address {
+  Operand vector, scalar;
+  i64 offset;
+  bool scratch;
+};
+
+void TakeCachePolicy(Statement& statement) {
+  for (const char* name : {"glc", "slc", "dlc", "sc0", "sc1", "nt", "th", "scope"})
+    statement.Take(name);
+}
+
+// The scalar base is the last of `count` operands, except that flat instructions have none.
+Address TakeAddress(Statement& statement, size_t position, size_t count) {
+  if (statement.mnemonic.starts_with("flat")) statement.operands.emplace_back();
+  statement.RequireOperands(count);
+  TakeCachePolicy(statement);
+  return {statement.operands[position], statement.operands.back(), statement.TakeInteger("offset"),
+          statement.mnemonic.starts_with("scratch")};
+}
+
+// Bytes that several lanes access count once, since they travel once.
+void Count(const Wave& wave, const Addresses& addresses, int bytes, bool write) {
+  std::vector<u64> starts;
+  ForEachLane(wave.exec(), [&](int lane) {
+    if (wave.memory->Require(addresses[lane], bytes, write).counted)
+      starts.push_back(addresses[lane]);
+  });
+  std::sort(starts.begin(), starts.end());
+  u64 covered = 0;
+  for (const u64 start : starts) {
+    (write ? wave.counters->bytes_written : wave.counters->bytes_read) +=
+        start + bytes - std::max(start, covered);
+    covered = start + bytes;
+  }
+}
+
+// The checked host address of each active lane.
+Addresses Resolve(Wave& wave, const Address& address, int bytes, bool write) {
+  Addresses addresses;
+  addresses.fill(address.scalar.Uniform(wave) + address.offset);
+  if (address.vector.is_vector()) {
+    const Row* rows = &wave.v[address.vector.reg];
+    for (int lane = 0; lane < kMaxLanes; ++lane) addresses[lane] += rows[0][lane];
+    if (address.vector.count > 1) {
+      for (int lane = 0; lane < kMaxLanes; ++lane) addresses[lane] += u64{rows[1][lane]} << 32;
+    }
+  }
+  if (address.scratch) {
+    const u64 size = wave.scratch.size() / wave.lanes;
+    ForEachLane(wave.exec(), [&](int lane) {
+      const u64 offset = static_cast<u32>(addresses[lane]);
+      if (offset + bytes > size) Fail("access outside scratch: at ", offset, " of ", size);
+      addresses[lane] = reinterpret_cast<u64>(&wave.scratch[lane * size + offset]);
+    });
+    return addresses;
+  }
+  const Region* region = nullptr;
+  ForEachLane(wave.exec(), [&](int lane) {
+    if (region && region->Holds(addresses[lane], bytes)) return;
+    region = &wave.memory->Require(addresses[lane], bytes, write);
+  });
+  if (wave.counters) Count(wave, addresses, bytes, write);
+  return addresses;
+}
+
+void* Pointer(u64 address) { return reinterpret_cast<void*>(address); }
+
+Action DecodeLoad(Statement& statement, Format format) {
+  const Address address = TakeAddress(statement, 1, 3);
+  return [=, reg = statement.operands[0].reg](Wave& wave) {
+    const Addresses from = Resolve(wave, address, format.bytes, false);
+    LoadLanes(wave, reg, format,
+              [&](int lane, auto size, void* to) { std::memcpy(to, Pointer(from[lane]), size); });
+  };
+}
+
+Action DecodeStore(Statement& statement, Format format) {
+  const Address address = TakeAddress(statement, 0, 3);
+  return [=, reg = statement.operands[1].reg](Wave& wave) {
+    const Addresses to = Resolve(wave, address, format.bytes, true);
+    StoreLanes(wave, reg, format, [&](int lane, auto size, const void* from) {
+      std::memcpy(Pointer(to[lane]), from, size);
+    });
+  };
+}
+
+void DefineScalarLoad(std::string_view names, Format format) {
+  Define(names, [format](Statement& statement) -> Action {
+    statement.RequireOperands(3);
+    TakeCachePolicy(statement);
+    const i64 offset = statement.TakeInteger("offset");
+    return [=, o = statement.operands](Wave& wave) {
+      const u64 address = o[1].Uniform(wave) + o[2].Uniform(wave) + offset;
+      // The hardware would drop the low bits, and so read other bytes than were meant.
+      if (address % std::min(format.bytes, 4)) Fail("misaligned scalar load");
+      const Region& region = wave.memory->Require(address, format.bytes, false);
+      if (wave.counters && region.counted) wave.counters->bytes_read += format.bytes;
+      u32& first = wave.s[o[0].reg] = 0;
+      std::memcpy(&first, Pointer(address), format.bytes);
+      if (format.is_signed) first = format.bytes == 1 ? i32{i8(first)} : i32{i16(first)};
+    };
+  });
+}
+
+std::mutex atomics;
+
+// `update` gives the new value from the old one, the data and, for a swap, what to compare with.
+void DefineAtomic(std::initializer_list<std::string_view> stems, int bytes,
+                  u64 (*update)(u64 old, u64 data, u64 expected)) {
+  const auto decode = [=](Statement& statement) -> Action {
+    const bool returns = statement.operands.size() == 4u - statement.mnemonic.starts_with("flat");
+    const Address address = TakeAddress(statement, returns, 3 + returns);
+    return [=, out = statement.operands[0], in = statement.operands[1 + returns]](Wave& wave) {
+      const Addresses at = Resolve(wave, address, bytes, true);
+      const int words = bytes / 4;
+      const std::lock_guard lock(atomics);
+      ForEachLane(wave.exec(), [&](int lane) {
+        if (at[lane] % bytes) Fail("misaligned atomic");
+        u64 old = 0, data[2] = {};
+        for (int i = 0; i < in.count; ++i)
+          data[i / words] |= u64{wave.v[in.reg + i][lane]} << 32 * (i % words);
+        std::memcpy(&old, Pointer(at[lane]), bytes);
+        const u64 fresh = update(old, data[0], data[1]);
+        std::memcpy(Pointer(at[lane]), &fresh, bytes);
+        for (int i = 0; returns && i < words; ++i) wave.v[out.reg + i][lane] = old >> 32 * i;
+      });
+    };
+  };
+  for (const auto stem : stems) Define(Join("global_atomic_", stem, " flat_atomic_", stem), decode);
+}
+
+u64 CompareAndSwap(u64 old, u64 data, u64 expected) { return old == expected ? data : old; }
+
+template <class T>
+u64 Add(u64 old, u64 data, u64) {
+  return ToBits<T>(FromBits<T>(old) + FromBits<T>(data));
+}
+
+}  // namespace
+
+void DefineGlobalMemory() {
+  for (const std::string_view space : {"global", "flat", "scratch"}) {
+    for (const NamedFormat& named : kLoadFormats) {
+      Define(Spellings(Join(space, "_load_"), named),
+             [&named](Statement& statement) { return DecodeLoad(statement, named.format); });
+    }
+    for (const NamedFormat& named : kStoreFormats) {
+      Define(Spellings(Join(space, "_store_"), named),
+             [&named](Statement& statement) { return DecodeStore(statement, named.format); });
+    }
+  }
+  for (const NamedFormat& named : kLoadFormats) {
+    if (named.format.half == Format::kWhole)
+      DefineScalarLoad(Spellings("s_load_", named), named.format);
+  }
+  DefineScalarLoad("s_load_b256 s_load_dwordx8", {32});
+  DefineScalarLoad("s_load_b512 s_load_dwordx16", {64});
+
+  DefineAtomic({"cmpswap", "cmpswap_b32"}, 4, CompareAndSwap);
+  DefineAtomic({"cmpswap_x2", "cmpswap_b64"}, 8, CompareAndSwap);
+  DefineAtomic({"add", "add_u32"}, 4, Add<u32>);
+  DefineAtomic({"add_x2", "add_u64"}, 8, Add<u64>);
+  DefineAtomic({"add_f32"}, 4, Add<f32>);
+  DefineAtomic({"add_f64"}, 8, Add<f64>);
+}
+
+}  // namespace amd

@@ -1,0 +1,48 @@
+"""The stand-in for libamdhip64, as ctypes sees it."""
+
+import ctypes
+import enum
+import functools
+import json
+from typing import NamedTuple
+
+from tests.native import build
+
+
+class Mode(enum.IntEnum):
+    RUN = 0
+    RECORD = 1
+    PROFILE = 2
+    RECORD_ONLY = 3
+
+
+class Device(NamedTuple):
+    ordinal: int
+    stream: int
+
+
+@functools.cache
+def load():
+    library = ctypes.CDLL(str(build("amd") / "libamdhip64.so.7"))
+    for name in ("hipGetErrorString", "emulator_take_records", "emulator_problems"):
+        getattr(library, name).restype = ctypes.c_char_p
+    library.emulator_add_device.restype = ctypes.c_void_p
+    library.emulator_wrap.restype = ctypes.c_void_p
+    library.emulator_wrap.argtypes = [ctypes.c_void_p]
+    return library
+
+
+_devices = {}
+
+
+def device(architecture):
+    """The emulated device of that architecture, which is plugged in on first use."""
+    if architecture not in _devices:
+        stream = load().emulator_add_device(architecture.encode())
+        _devices[architecture] = Device(len(_devices), stream)
+    return _devices[architecture]
+
+
+def problems(stem):
+    """Says of each line of <stem>.s that the emulator could not run why not."""
+    return json.loads(load().emulator_problems(bytes(stem)))

@@ -1,0 +1,33 @@
+"""Every shipped kernel runs, and is right, on every emulated architecture."""
+
+import os
+
+import jax
+import pytest
+
+from tests import amd
+from tests.amd import assembly, library
+from tests.gpu.case import all_cases
+
+
+@pytest.mark.parametrize("architecture", amd.ARCHITECTURES)
+def test_every_instruction_is_known(architecture):
+    problems = [line for stem in assembly.modules(architecture) for line in library.problems(stem)]
+    one_of_each = {line.partition(":")[0]: line for line in problems}
+    assert not problems, "\n".join(one_of_each.values())
+
+
+@pytest.mark.parametrize("architecture", amd.ARCHITECTURES)
+def test_cases_are_right_and_launch_every_kernel(architecture):
+    failures = []
+    with amd.activate(architecture), amd.launches() as launches:
+        for case in all_cases():
+            try:
+                case.check("hip")
+            except (AssertionError, jax.errors.JaxRuntimeError) as error:
+                failures.append(f"{case}: {error}")
+    if "GPU_CASES" not in os.environ:
+        idle = assembly.kernels(architecture).keys() - {launch.kernel for launch in launches}
+        failures += [f"no case launches {kernel}" for kernel in sorted(idle)]
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)
