@@ -1,0 +1,1 @@
+"""Measures the kernels against XLA, PyTorch and ONNX Runtime: `python -m benchmarks --help`."""

@@ -1,0 +1,86 @@
+"""The two limits of this machine: its rate of multiply-adds, and its bandwidth by size."""
+
+import ctypes
+import dataclasses
+import functools
+import os
+import platform
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.machine import cores
+from jax_devops import _native
+from jax_devops.cli.cases import Case
+
+_VECTOR_BYTES = {"avx512": 64, "avx2": 32, "baseline": 16}
+SIZES = [2**power for power in (16, 18, 20, 22, 24, 25, 26, 27, 28)]
+# Each trial lasts about 10 ms, against which starting the threads is nothing.
+_FMA_ROUNDS, _TRIAL_BYTES, _TRIALS = 5_000_000, 2**28, 5
+
+
+@functools.cache
+def _loops() -> ctypes.CDLL:
+    width = _VECTOR_BYTES[_native.selected_cpu_isa()]
+    flags = ["-O2", "-shared", "-fPIC", "-ffp-contract=fast", f"-DVECTOR_BYTES={width}"]
+    if platform.machine() == "x86_64" and width > 16:
+        flags += ["-mavx2", "-mfma"] + ["-mavx512f"] * (width == 64)
+    with tempfile.TemporaryDirectory() as folder:
+        library, source = Path(folder, "ceilings.so"), Path(__file__).with_suffix(".cc")
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
+        loops = ctypes.CDLL(str(library))
+    for function in (loops.multiply_add, loops.read_floats, loops.copy_floats):
+        function.restype = ctypes.c_int64
+    return loops
+
+
+def _best_rate(loop: Callable[..., int], floats: int, threads: int, *counts: int) -> float:
+    """Runs `loop` on that many threads, each with floats of its own."""
+    buffers = [np.full(floats + 16, 0.5, np.float32) for _ in range(threads)]
+
+    def work(buffer: np.ndarray) -> int:
+        cache_line = (buffer.ctypes.data + 63) // 64 * 64
+        return loop(ctypes.c_void_p(cache_line), *map(ctypes.c_int64, counts))
+
+    rates = []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(_TRIALS):
+            begin = time.perf_counter()
+            rates.append(sum(pool.map(work, buffers)) / (time.perf_counter() - begin))
+    return max(rates)
+
+
+@functools.cache
+def flops(threads: int) -> float:
+    """In float32, per second."""
+    return _best_rate(_loops().multiply_add, 3, threads, _FMA_ROUNDS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Bandwidth:
+    """Bytes per second. A copy counts those read and those written."""
+
+    read: float
+    copy: float
+
+
+@functools.cache
+def bandwidth(size: int) -> Bandwidth:
+    """With `size` bytes in use, spread over all cores."""
+    floats, rounds = size // 4 // cores(), max(_TRIAL_BYTES * cores() // 2 // size, 1)
+    loops = (_loops().read_floats, _loops().copy_floats)
+    return Bandwidth(*(_best_rate(loop, floats, cores(), floats, rounds) for loop in loops))
+
+
+def least_seconds(case: Case) -> tuple[float, str]:
+    """The time that the binding ceiling allows, and that ceiling's name."""
+    # The measured size below is at least as fast as the case's own, so this stays a ceiling.
+    rates = bandwidth(max((size for size in SIZES if size <= case.bytes), default=SIZES[0]))
+    written = case.result.size * case.result.dtype.itemsize
+    rate = max(rates.read, rates.copy) if 4 * written < case.bytes else rates.copy
+    return max((case.flops / flops(cores()), "FMA"), (case.bytes / rate, "memory"))

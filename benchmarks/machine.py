@@ -1,0 +1,37 @@
+"""The cores and the instruction set that every contender gets."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def force_avx2() -> None:
+    """Call before JAX or PyTorch is imported. ONNX Runtime has no such switch."""
+    os.environ.update(
+        JAX_DEVOPS_CPU_ISA="avx2",
+        XLA_FLAGS=f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2".strip(),
+        ATEN_CPU_CAPABILITY="avx2",
+        ONEDNN_MAX_CPU_ISA="AVX2",
+        MKL_ENABLE_INSTRUCTIONS="AVX2",
+    )
+
+
+def in_new_process(module: str, function: str, *arguments: Any, core_count: int = 0) -> Any:
+    """Calls a function in a fresh Python, on fewer cores if asked. Values travel as JSON."""
+    allowed = sorted(os.sched_getaffinity(0))[: core_count or None]
+    code = (
+        f"import json, os, sys; os.sched_setaffinity(0, {allowed}); import {module}; "
+        f"print(json.dumps({module}.{function}(*json.loads(sys.argv[1]))))"
+    )
+    command = [sys.executable, "-c", code, json.dumps(arguments)]
+    done = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True)
+    return json.loads(done.stdout.splitlines()[-1])

@@ -1,0 +1,152 @@
+"""Suites that compare our kernels with themselves: by dtype, threads and size, and their memory."""
+
+import re
+from pathlib import Path
+
+import jax.numpy as jnp
+
+from benchmarks.machine import cores, in_new_process
+from benchmarks.report import Section, milliseconds, ratio
+from benchmarks.session import Session, cpu
+from jax_devops.cli import contenders
+from jax_devops.cli.cases import Case, attention, conv, cross, gemm, im2col, unary
+from jax_devops.cli.compare import mismatch, tolerance
+from jax_devops.cli.contenders import OURS
+from jax_devops.cli.output import figure, progress
+from jax_devops.cli.timing import race
+from jax_devops.cli.workloads import HEADLINE
+
+_PRODUCTS = [case for case in HEADLINE if case.flops]
+# Operations per byte above which the multiply-adds bind on any current CPU.
+_COMPUTE_BOUND = [case for case in _PRODUCTS if case.flops > 30 * case.bytes]
+
+
+def _section(
+    title: str, heading: list[str], rows: list[list[str]], note: str = ""
+) -> Section | None:
+    return Section(title, [heading, *rows], note) if rows else None
+
+
+def bfloat16(session: Session) -> Section | None:
+    """our bfloat16 against our float32"""
+    rows = []
+    for case in progress(session.select(_PRODUCTS)):
+        field = [
+            contender
+            for dtype in ("bfloat16", "float32")
+            for contender in contenders.ours(case.using(dtype=dtype), "cpu", cpu(), dtype)
+        ]
+        seconds = session.race(field, "bfloat16")
+        wide, narrow = seconds["float32"], seconds["bfloat16"]
+        rows.append([str(case), milliseconds(wide), milliseconds(narrow), ratio(wide / narrow)])
+    return _section("bfloat16", ["Time in ms", "float32", "bfloat16", "speed-up"], rows)
+
+
+def time_compute_bound(only: str, seconds: float) -> dict[str, float]:
+    session = Session(only, seconds=seconds)
+    return {str(case): session.alone(case) for case in progress(session.select(_COMPUTE_BOUND))}
+
+
+def threads(session: Session) -> Section | None:
+    """one core against two, on compute-bound rows"""
+    if cores() < 2 or not session.select(_COMPUTE_BOUND):
+        return None
+    # XLA sizes its pool once, by the cores that the process may use.
+    one, two = (
+        in_new_process(__name__, "time_compute_bound", session.only, session.seconds, core_count=n)
+        for n in (1, 2)
+    )
+    rows = [[k, milliseconds(one[k]), milliseconds(two[k]), ratio(one[k] / two[k])] for k in one]
+    return _section("Threads", ["Time in ms", "one core", "two cores", "speed-up"], rows)
+
+
+_TINY = [
+    unary("relu", 8),
+    unary("softmax", 2, 8),
+    cross(3),
+    gemm(4, 4, 4),
+    conv((1, 2, 4, 4), 2, 3),
+    attention(1, 4, 4, 8),
+]
+
+
+def overhead(session: Session) -> Section | None:
+    """the cost of a tiny op beside that of a jitted jnp op"""
+    rows = []
+    for case in progress(session.select(_TINY)):
+        ours = contenders.ours(case, "cpu", cpu())[:1]
+        contenders.verify(ours + contenders.xla(case, cpu())[:1], case.dtype)
+        same = contenders.xla(case, cpu())[0]
+        negate = contenders.jitted("negate", jnp.negative, jnp.ones(8))
+        for contender in (same, negate):
+            contender.result()
+        taken = {k: 1e6 * v for k, v in race([*ours, same, negate], session.seconds).items()}
+        times = [figure(taken[name]) for name in (OURS, "XLA", "negate")]
+        rows.append([str(case), *times, f"{taken[OURS] - taken['negate']:+.1f}"])
+    heading = ["Time in µs", OURS, "XLA", "jnp.negative", "over jnp.negative"]
+    return _section("Tiny ops", heading, rows)
+
+
+# The larger of each pair has ten times the work.
+_GROWTH = [
+    (gemm(400, 512, 512), gemm(4000, 512, 512)),
+    (gemm(512, 400, 512), gemm(512, 4000, 512)),
+    (conv((2, 64, 28, 28), 64, 3), conv((20, 64, 28, 28), 64, 3)),
+    (conv((1, 32, 40, 64), 32, 3), conv((1, 32, 400, 64), 32, 3)),
+    (attention(4, 256, 400, 64), attention(4, 256, 4000, 64)),
+    (attention(2, 512, 512, 64, causal=True), attention(20, 512, 512, 64, causal=True)),
+    (unary("softmax", 200, 1000), unary("softmax", 2000, 1000)),
+    (unary("softmax", 8, 25_000), unary("softmax", 8, 250_000)),
+    (unary("celu", 200_000), unary("celu", 2_000_000)),
+    (im2col((1, 32, 28, 28), 3), im2col((10, 32, 28, 28), 3)),
+]
+
+
+def scaling(session: Session) -> Section | None:
+    """how the time grows with ten times the work"""
+    rows, larger = [], {str(small): (small, large) for small, large in _GROWTH}
+    for name in progress(session.select(larger)):
+        small, large = larger[name]
+        short, long = session.alone(small), session.alone(large)
+        rows.append(
+            [name, milliseconds(short), large.sizes, milliseconds(long), ratio(long / short)]
+        )
+    return _section("Scaling", ["Case", "ms", "ten times the work", "ms", "growth"], rows)
+
+
+_LONG = attention(4, 16384, 16384, 64, causal=True)
+_MEMORY = {str(case): case for case in (_LONG, _LONG.using(backward=True))}
+
+
+def _status_bytes(field: str) -> int:
+    (kibibytes,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kibibytes)
+
+
+def peak_above_idle(name: str) -> int:
+    """Bytes of resident memory, with operands, results and compilation."""
+    case: Case = _MEMORY[name]
+    jnp.negative(jnp.ones(8)).block_until_ready()
+    idle = _status_bytes("VmRSS")
+    (contender,) = contenders.ours(case, "cpu", cpu())
+    results = contender.result()
+    peak = _status_bytes("VmHWM")
+    # The first rows of causal attention see only the first keys, which is cheap to check.
+    first = {key: x[..., :512, :] for key, x in case.arrays().items()}
+    got = (results["result"] if case.backward else results)[..., :512, :]
+    if fault := mismatch(got, case.run(first, backend="xla"), tolerance(case.dtype)):
+        raise contenders.WrongResult(fault)
+    return peak - idle
+
+
+def memory(session: Session) -> Section | None:
+    """the peak memory of causal attention at 16,384 tokens"""
+    rows = [
+        [
+            name,
+            figure(in_new_process(__name__, "peak_above_idle", name) / 1e6),
+            figure(_MEMORY[name].bytes / 1e6),
+        ]
+        for name in progress(session.select(_MEMORY))
+    ]
+    return _section("Memory", ["MB", "peak above an idle JAX", "operands and results"], rows)

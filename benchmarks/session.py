@@ -1,0 +1,62 @@
+"""What the suites share: the command's options, the peers, and racing a case."""
+
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import jax
+
+from jax_devops.cli import contenders
+from jax_devops.cli.cases import Case
+from jax_devops.cli.timing import Contender, race
+
+T = TypeVar("T")
+
+_PEERS = {"torch": ("torch_peer", ["torch"]), "onnx": ("onnx_peer", ["onnx", "onnxruntime"])}
+
+
+def cpu() -> Any:
+    return jax.devices("cpu")[0]
+
+
+@dataclasses.dataclass
+class Session:
+    only: str = ""
+    against: Sequence[str] = ("xla", "torch", "onnx")
+    seconds: float = 0.15
+    seed: int = 0
+
+    def select(self, cases: Iterable[T]) -> list[T]:
+        return [case for case in cases if re.search(self.only, str(case))]
+
+    @functools.cached_property
+    def peers(self) -> dict[str, Any]:
+        """The modules of those that are wanted and installed."""
+        return {
+            name: importlib.import_module(f"benchmarks.{module}")
+            for name, (module, needs) in _PEERS.items()
+            if name in self.against and all(map(importlib.util.find_spec, needs))
+        }
+
+    def race(self, field: Sequence[Contender], dtype: str = "float32") -> dict[str, float]:
+        """Checks all against the last, then times them."""
+        contenders.verify(field, dtype)
+        if "xla" not in self.against:
+            field = [contender for contender in field if contender.name != "XLA"]
+        return race(field, self.seconds)
+
+    def against_peers(self, case: Case) -> dict[str, float]:
+        field = contenders.ours(case, "cpu", cpu())
+        for peer in () if case.backward else self.peers.values():
+            field += peer.contenders(case)
+        return self.race(field + contenders.xla(case, cpu()))
+
+    def alone(self, case: Case) -> float:
+        """Our time, with XLA only as the judge of the result."""
+        field = contenders.ours(case, "cpu", cpu())
+        contenders.verify(field + contenders.xla(case, cpu())[-1:], case.dtype)
+        return race(field, self.seconds)[contenders.OURS]
