@@ -14,6 +14,10 @@ void Run(const Op&, const Stream&) = delete;
 void Run(const ops::LeakyRelu& op, const Stream& stream);
 
 // Matrix products and convolutions.
+void Run(const ops::Gemm& op, const Stream& stream);
+void Run(const ops::Conv& op, const Stream& stream);
+void Run(const ops::ConvInputGrad& op, const Stream& stream);
+void Run(const ops::ConvWeightGrad& op, const Stream& stream);
 
 // Attention.
 

@@ -1,0 +1,233 @@
+// A block's product of two streams of tiles, which gemm, conv and conv's gradients all run.
+//
+// Which way an operand lies is a run-time value, the same in all threads. It selects only how
+// fragments are read, so one kernel serves all four transposes.
+#pragma once
+
+#include "gpu/kernels/product/params.h"
+#include "gpu/kernels/product/tiles.h"
+#include "gpu/kernels/tile/fragment.h"
+
+namespace jax_devops::gpu::product {
+
+using tile::kFragment;
+using tile::Side;
+
+template <class T, int kOuter, int kDepth>
+union OperandTile {
+  tile::LdsTile<T, kOuter, kDepth> depth_major;
+  tile::LdsTile<T, kDepth, kOuter> outer_major;
+
+  JAX_DEVOPS_DEVICE T* data() { return depth_major.data; }
+  JAX_DEVOPS_DEVICE static int Pitch(Major major) {
+    return (major == Major::kDepth ? kDepth : kOuter) + kPackSize<T>;
+  }
+};
+
+template <class Element, TileKind kKind>
+struct Block {
+  using T = Element;
+  static constexpr bool kPlain = kKind == TileKind::kPlain;
+  static constexpr TileShape kShape =
+      ShapeOf(kKind, sizeof(T), {kWaveSize, tile::kAsyncCopies, tile::kHasMatrixUnit<f16>});
+  static constexpr int kRows = kShape.rows, kColumns = kShape.columns, kDepth = kShape.depth;
+  static constexpr int kWaveRows = kShape.wave_rows;
+  static constexpr int kWaveColumns = kThreads / kWaveSize / kWaveRows;
+  // Waves take fragments in turn, so that the waves' i-th fragments form a solid band of the tile.
+  static constexpr int kBandRows = kWaveRows * kFragment, kBandColumns = kWaveColumns * kFragment;
+  static constexpr int kDown = kRows / kBandRows, kAcross = kColumns / kBandColumns;
+  static constexpr int kStepTerms = tile::Layout<T>::kDepth, kSteps = kDepth / kStepTerms;
+
+  struct Stage {
+    OperandTile<T, kRows, kDepth> a;
+    OperandTile<T, kColumns, kDepth> b;
+  };
+  static_assert(kShape.stages * sizeof(Stage) <= SharedBytes(kShape, sizeof(T)));
+
+  struct Operands {
+    tile::OperandA<T> a[kDown];
+    tile::OperandB<T> b[kAcross];
+  };
+  struct Sums {
+    tile::Accumulator<T> of[kDown][kAcross];
+  };
+
+  JAX_DEVOPS_DEVICE static int WaveRow() { return unsigned(WaveIndex()) % kWaveRows * kFragment; }
+  JAX_DEVOPS_DEVICE static int WaveColumn() {
+    return unsigned(WaveIndex()) / kWaveRows * kFragment;
+  }
+};
+
+// The part of a Product that one block computes.
+struct Work {
+  int64_t row, column, term, terms;
+  int64_t slice;  // example * splits + split
+  Nest<Product::kArrays>::Offsets offsets;
+};
+
+template <class B>
+JAX_DEVOPS_DEVICE Work FindWork(const Product& p) {
+  int64_t index = BlockIndex(p.grid);
+  const auto next_digit = [&](const WideDivisor& size) {
+    const int64_t whole = index;
+    index = size.Quotient(whole);
+    return static_cast<int64_t>(whole - index * size.value);
+  };
+  Work work;
+  const int64_t in_band = next_digit(p.band_height);
+  work.column = next_digit(p.column_tiles) * B::kColumns;
+  work.row = (next_digit(p.bands) * p.band_height.value + in_band) * B::kRows;
+  work.slice = index;
+  work.term = next_digit(p.splits) * p.split_terms;
+  work.terms = Min(p.split_terms, p.k - work.term);
+  work.offsets = p.batch.At(index);
+  return work;
+}
+
+template <int kSpacing, class T, Side kSide, int kCount, class Tile>
+JAX_DEVOPS_DEVICE void ReadFragments(tile::Operand<T, kSide> (&fragments)[kCount], const Tile& from,
+                                     Major major, int first, int k) {
+  if (major == Major::kDepth) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      fragments[i] =
+          tile::LoadOperand<kSide, Major::kDepth>(from.depth_major, first + i * kSpacing, k);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      fragments[i] =
+          tile::LoadOperand<kSide, Major::kOuter>(from.outer_major, first + i * kSpacing, k);
+    }
+  }
+}
+
+// Loaders copy their next tile with Start(tile, terms) and Finish(tile, terms), where `terms` of
+// its depth are left to sum. Only Finish, or an async copy, writes the tile.
+template <class B, class LoaderA, class LoaderB>
+class MainLoop {
+ public:
+  JAX_DEVOPS_DEVICE MainLoop(LoaderA a, LoaderB b, int64_t terms) : a_(a), b_(b), unread_(terms) {}
+
+  // Leaves shared memory free for the epilogue.
+  JAX_DEVOPS_DEVICE typename B::Sums Run() {
+    if constexpr (kStages == 1) {
+      RunThroughRegisters();
+    } else {
+      RunAsync();
+    }
+    return sums_;
+  }
+
+ private:
+  using Stage = typename B::Stage;
+  using Operands = typename B::Operands;
+  static constexpr int kStages = B::kShape.stages;
+
+  // The next tile's loads are in flight while this one is multiplied.
+  JAX_DEVOPS_DEVICE void RunThroughRegisters() {
+    Stage& stage = *DynamicShared<Stage>();
+    Start(stage);
+    while (unread_ > 0) {
+      Finish(stage);
+      Barrier();
+      Start(stage);
+#pragma nounroll
+      for (int step = 0; step < B::kSteps; ++step) ReadAndMultiply(stage, step);
+      Barrier();
+    }
+  }
+
+  // All stages but one are in flight. Fragments are read one step ahead, across the barrier too, so
+  // that the matrix unit has work while a wave waits.
+  JAX_DEVOPS_DEVICE void RunAsync() {
+    static_assert(B::kSteps % 2 == 0);
+    Stage* const stages = DynamicShared<Stage>();
+#pragma nounroll
+    for (int i = 0; i < kStages - 1; ++i) Copy(stages[i]);
+    tile::AwaitCopies<kStages - 2>();
+    Barrier();
+    int reading = 0, writing = kStages - 1;
+    Operands operands[2];
+    operands[0] = Read(stages[0], 0);
+#pragma nounroll
+    while (unread_ > -(kStages - 1) * B::kDepth) {
+#pragma unroll
+      for (int step = 0; step < B::kSteps; ++step) {
+        if (step == B::kSteps - 1) {
+          tile::AwaitCopies<kStages - 2>();
+          Barrier();
+          writing = reading;
+          reading = reading == kStages - 1 ? 0 : reading + 1;
+        }
+        operands[(step + 1) % 2] = Read(stages[reading], (step + 1) % B::kSteps);
+        Multiply(operands[step % 2].a, operands[step % 2].b, 0);
+        if (step == 0) Copy(stages[writing]);
+      }
+    }
+    tile::AwaitCopies<0>();
+    Barrier();
+  }
+
+  JAX_DEVOPS_DEVICE int Terms() const { return static_cast<int>(Min<int64_t>(unread_, B::kDepth)); }
+  JAX_DEVOPS_DEVICE void Start(Stage& stage) {
+    a_.Start(stage.a, Terms());
+    b_.Start(stage.b, Terms());
+  }
+  JAX_DEVOPS_DEVICE void Finish(Stage& stage) {
+    a_.Finish(stage.a, Terms());
+    b_.Finish(stage.b, Terms());
+    unread_ -= B::kDepth;
+  }
+  JAX_DEVOPS_DEVICE void Copy(Stage& stage) {
+    Start(stage);
+    Finish(stage);
+    tile::CommitCopies();
+  }
+
+  JAX_DEVOPS_DEVICE Operands Read(const Stage& stage, int step) const {
+    Operands operands;
+    const int k = step * B::kStepTerms;
+    ReadFragments<B::kBandRows>(operands.a, stage.a, a_.major(), wave_row_, k);
+    ReadFragments<B::kBandColumns>(operands.b, stage.b, b_.major(), wave_column_, k);
+    return operands;
+  }
+
+  template <class OperandA, class OperandB, int kCount>
+  JAX_DEVOPS_DEVICE void Multiply(const OperandA* a, const OperandB (&b)[kCount], int first) {
+#pragma unroll
+    for (int i = 0; i < B::kDown; ++i) {
+#pragma unroll
+      for (int j = 0; j < kCount; ++j) tile::Mma(sums_.of[i][first + j], a[i], b[j]);
+    }
+  }
+
+  // Reads B in two halves where all operands at once would not fit beside the sums.
+  JAX_DEVOPS_DEVICE void ReadAndMultiply(const Stage& stage, int step) {
+    constexpr int kRegisters = (sizeof(Operands) + sizeof(sums_)) / 4;
+    constexpr int kPart = kRegisters > 176 ? B::kAcross / 2 : B::kAcross;
+    const int k = step * B::kStepTerms;
+    tile::OperandA<typename B::T> a[B::kDown];
+    ReadFragments<B::kBandRows>(a, stage.a, a_.major(), wave_row_, k);
+#pragma unroll
+    for (int first = 0; first < B::kAcross; first += kPart) {
+      tile::OperandB<typename B::T> b[kPart];
+      ReadFragments<B::kBandColumns>(b, stage.b, b_.major(), wave_column_ + first * B::kBandColumns,
+                                     k);
+      Multiply(a, b, first);
+    }
+  }
+
+  LoaderA a_;
+  LoaderB b_;
+  int64_t unread_;  // Terms that no Finish has reached. Tiles past the end are zeros.
+  const int wave_row_ = B::WaveRow(), wave_column_ = B::WaveColumn();
+  typename B::Sums sums_ = {};
+};
+
+template <class B, class LoaderA, class LoaderB>
+JAX_DEVOPS_DEVICE typename B::Sums Multiply(LoaderA a, LoaderB b, int64_t terms) {
+  return MainLoop<B, LoaderA, LoaderB>(a, b, terms).Run();
+}
+
+}  // namespace jax_devops::gpu::product

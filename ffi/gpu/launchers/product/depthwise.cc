@@ -1,0 +1,110 @@
+#include <bit>
+
+#include "gpu/launchers/product/correlation.h"
+#include "gpu/launchers/product/plan.h"
+
+namespace jax_devops::gpu::product {
+namespace {
+
+// The weights' gradient is split until every compute unit has this many blocks, as long as each
+// thread keeps this many pixels to outweigh the block's final sum.
+constexpr int64_t kBlocksPerUnit = 6, kThreadPixels = 8;
+// With channels last, this many neighbouring threads read neighbouring channels.
+constexpr uint64_t kMostLanes = 32;
+
+Strides StridesOf(const Tensor& t) {
+  return {t[kOuter].stride, t[kGroup].stride, t[kY].stride, t[kX].stride, t[kChannel].stride};
+}
+
+bool ChannelsLast(const Tensor& image) {
+  return image[kChannel].stride == 1 && image[kGroup].stride == image[kChannel].size;
+}
+
+}  // namespace
+
+void DepthwiseOutputs(const Correlation& c, const Stream& stream) {
+  const Dtype dtype = c.x.dtype;
+  const int64_t filters = c.w[kOuter].size;
+  const bool packed = dtype != Dtype::kF64 && filters == 1 && c.w[kChannel].size == 1 &&
+                      c.x.IsPacked(kGroup) && c.w.IsPacked(kGroup) && c.y.IsPacked(kGroup) &&
+                      Alignment({c.bias.data, c.residual.data}) == 16;
+  const int64_t planes = c.y[kGroup].size * filters / (packed ? c.y.pack_size() : 1);
+  const int64_t rows = CeilDiv(c.down.output, DepthwiseRows(packed)), columns = c.across.output;
+  const bool channels_last = packed || ChannelsLast(c.y);
+  DepthwiseParams p{.grid = {},
+                    .x = c.x.data,
+                    .w = c.w.data,
+                    .bias = c.bias.data,
+                    .residual = c.residual.data,
+                    .y = const_cast<void*>(c.y.data),
+                    .x_strides = StridesOf(c.x),
+                    .w_strides = StridesOf(c.w),
+                    .y_strides = StridesOf(c.y),
+                    .down = c.down,
+                    .across = c.across,
+                    .channels = c.w[kChannel].size,
+                    .filters = WideDivisor(filters),
+                    .activation = c.activation,
+                    .channels_last = channels_last,
+                    .radix = channels_last ? RadixOf(columns, planes) : RadixOf(rows, columns),
+                    .image_threads = planes * rows * columns,
+                    .image_blocks = WideDivisor(CeilDiv(planes * rows * columns, kThreads)),
+                    .batch = {}};
+  // The kernel reads row 0 in place of padding, so it must not look at an image without rows.
+  if (c.x.empty()) p.down.taps = 0;
+  const int64_t image = c.y[kOuter].stride;
+  p.batch.Add(c.x[kOuter].size, {c.x[kOuter].stride, 0, 0, image, image});
+  AddBatch(p.batch, c.x, c.w, c.bias, c.residual, c.y);
+  Launch(stream, {"depthwise", (packed ? "depthwise_packed_" : "depthwise_") + Suffix(dtype)},
+         {p.batch.count * int64_t(p.image_blocks.value), kThreads}, p);
+}
+
+void DepthwiseWeights(const Correlation& c, Workspace workspace, const Stream& stream) {
+  const Dtype dtype = c.x.dtype;
+  DepthwiseGradParams p{};
+  p.x = c.x.data;
+  p.dy = c.y.data;
+  p.dw = const_cast<void*>(c.w.data);
+  p.x_strides = StridesOf(c.x);
+  p.dy_strides = StridesOf(c.y);
+  p.dw_strides = StridesOf(c.w);
+  p.down = c.down;
+  p.across = c.across;
+  p.pixel_radix = RadixOf(c.down.output, c.across.output);
+  p.pixels = c.y[kOuter].size * c.down.output * c.across.output;
+  p.plane_radix = RadixOf(c.w[kChannel].size, c.w[kOuter].size);
+  p.planes = c.w[kGroup].size * c.w[kChannel].size * c.w[kOuter].size;
+  p.weights = p.planes * c.down.taps * c.across.taps;
+  const int64_t lanes = ChannelsLast(c.x) ? Min(std::bit_ceil<uint64_t>(p.planes), kMostLanes) : 1;
+  p.lane_bits = std::countr_zero<uint64_t>(lanes);
+  AddBatch(p.batch, c.x, c.y, c.w);
+  p.blocks.Add(CeilDiv(c.across.taps, kPatch), {0, 0, kPatch, 0});
+  p.blocks.Add(CeilDiv(c.down.taps, kPatch), {0, kPatch, 0, 0});
+  p.blocks.Add(CeilDiv(p.planes, lanes), {lanes, 0, 0, 0});
+
+  const int64_t wanted =
+      CeilDiv(kBlocksPerUnit * DeviceOf(stream).compute_units, p.blocks.count * p.batch.count);
+  const int64_t room = workspace.bytes() / (p.batch.count * p.weights * SizeOf(ComputeType(dtype)));
+  const int64_t splits =
+      Max<int64_t>(Min(Min(wanted, room), p.pixels / (kThreads / lanes * kThreadPixels)), 1);
+  p.splits = WideDivisor(splits);
+  p.split_pixels = CeilDiv(p.pixels, splits);
+  p.partials = splits > 1 ? workspace.Take(workspace.bytes()) : nullptr;
+  p.blocks.Add(splits * p.batch.count, {0, 0, 0, 1});
+  Launch(stream, {"depthwise", "depthwise_grad_" + Suffix(dtype)}, {p.blocks.count, kThreads}, p);
+
+  // To the pass that adds the splits, each example's weights are one row.
+  Product sum{};
+  sum.m = 1;
+  sum.n = sum.partial_pitch = p.weights;
+  sum.splits = p.splits;
+  sum.partials = p.partials;
+  sum.out.data = p.dw;
+  sum.out.alpha = 1;
+  sum.out.linear_rows = true;
+  sum.out.column_stride = 1;
+  sum.batch.Add(p.batch.count, {0, 0, 0, 0, p.weights});
+  SumPartials(sum, dtype, stream);
+}
+
+}  // namespace jax_devops::gpu::product

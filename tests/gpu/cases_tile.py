@@ -1,0 +1,87 @@
+"""Gemm and conv. On the emulator's four compute units, these reach every tile and cross its edges."""
+
+import jax
+
+import jax_devops as jd
+from tests.gpu.case import Case, normal
+
+TILED = ["float16", "bfloat16", "float32"]
+
+
+def gemm(name, dtype, m, n, k, transposes="nn", c=None, batch=(), **options):
+    trans_a, trans_b = (letter == "t" for letter in transposes)
+    a = normal((*batch, k, m) if trans_a else (*batch, m, k), dtype)
+    b = normal((*batch, n, k) if trans_b else (*batch, k, n), dtype, max(k, 1) ** -0.5)
+    c = None if c is None else normal(c, dtype)
+    name = f"gemm-{name}-{transposes}-{dtype}"
+    return Case(name, jd.gemm, a, b, c, trans_a=trans_a, trans_b=trans_b, **options)
+
+
+def conv(name, dtype, layout, image, filters, kernel, *, fused=False, **options):
+    """`image` is (N, C, H, W) in either layout. A `fused` one must keep the image's size."""
+    (n, channels, *size), per_group = image, image[1] // options.get("groups", 1)
+    last = layout == "NHWC"
+    x, y = ((n, *size, c) if last else (n, c, *size) for c in (channels, filters))
+    w = (*kernel, per_group, filters) if last else (filters, per_group, *kernel)
+    if fused:
+        options |= {"bias": normal((filters,), dtype), "residual": normal(y, dtype)}
+        options |= {"padding": "SAME", "activation": "gelu"}
+    name = f"conv-{name}-{layout}-{dtype}"
+    return Case(name, jd.conv, normal(x, dtype), normal(w, dtype, 0.2), layout=layout, **options)
+
+
+def mapped_conv(x, w, backend):
+    return jax.vmap(lambda x, w: jd.conv(x, w, padding=1, groups=2, backend=backend))(x, w)
+
+
+STRIDED = {"stride": (2, 3), "dilation": (1, 2), "padding": ((1, 2), (3, 0)), "grad": True}
+
+CASES = [
+    # Three stages and a bit, so that each buffer is reused.
+    gemm("large", "float16", 504, 248, 104, "nt", c=(248,), activation="relu"),
+    gemm("large", "bfloat16", 248, 504, 104, "tn", c=(248, 1), beta=0.5),
+    gemm("large", "float32", 252, 248, 76, "nn", c=(252, 248), alpha=-2.0),
+    gemm("small", "float16", 120, 56, 200, "tt", batch=(4,), activation="gelu"),
+    gemm("small", "bfloat16", 248, 120, 200, "nn"),
+    gemm("small", "float32", 56, 120, 100, "nt", batch=(2, 2), c=(2, 1, 1, 120)),
+    gemm("skinny", "float16", 1, 264, 72, "nn", c=(264,)),
+    gemm("skinny", "bfloat16", 9, 136, 264, "nt"),
+    gemm("skinny", "float32", 140, 1, 36, "tn", c=(140, 1)),
+    gemm("plain", "float64", 70, 66, 35, "nt", c=(66,), activation="gelu"),
+    gemm("unaligned", "bfloat16", 131, 67, 69, "nn", c=(131, 67)),
+    gemm("unaligned", "float32", 67, 131, 37, "tt", c=()),
+    gemm("repacked", "float16", 129, 131, 133, "tt"),
+    gemm("no-terms", "float32", 5, 8, 0, c=(8,), beta=3.0),
+    gemm("split", "float16", 5, 24, 2056, c=(24,), activation="relu"),
+    gemm("split", "bfloat16", 24, 5, 2051, "tt", batch=(2,)),
+    gemm("split", "float32", 3, 7, 777, "nt", c=(3, 1), alpha=0.5),
+    gemm("split", "float64", 3, 7, 300),
+    conv("large", "float16", "NHWC", (2, 16, 15, 16), 248, (3, 2), fused=True),
+    conv("large", "bfloat16", "NCHW", (2, 16, 15, 16), 248, (2, 3), fused=True),
+    conv("large", "float32", "NHWC", (2, 8, 15, 16), 124, (3, 3), padding=1),
+    conv("small", "float16", "NCHW", (2, 3, 9, 11), 10, (3, 3), **STRIDED),
+    conv("small", "bfloat16", "NHWC", (2, 32, 9, 11), 48, (3, 2), groups=2, **STRIDED),
+    conv("small", "float32", "NCHW", (3, 10, 7, 7), 12, (3, 3), groups=2, fused=True, grad=True),
+    conv("pointwise", "bfloat16", "NCHW", (3, 24, 6, 8), 16, (1, 1), fused=True, grad=True),
+    conv("gaps", "float32", "NHWC", (2, 4, 24, 25), 8, (1, 1), stride=(1, 2), grad=True),
+    conv("plain", "float64", "NHWC", (2, 6, 9, 11), 66, (3, 2), groups=2, **STRIDED),
+    # Positions that need more than 32 bits.
+    *(
+        conv("far", dtype, "NCHW", (2, 3, 5, 6), 5, (1, 3), stride=(2**30, 1), padding=(2**30, 1))
+        for dtype in TILED
+    ),
+    Case(
+        "conv-mapped",
+        mapped_conv,
+        normal((2, 2, 6, 5, 4), "float32"),
+        normal((2, 8, 3, 3, 3), "float32"),
+        grad=True,
+    ),
+    conv("depthwise", "float16", "NHWC", (2, 16, 9, 11), 16, (3, 3), groups=16, **STRIDED),
+    conv("depthwise", "bfloat16", "NHWC", (2, 40, 9, 7), 40, (5, 4), groups=40, fused=True, grad=True),
+    conv("depthwise", "float32", "NHWC", (1, 4, 6, 7), 4, (3, 3), groups=4, fused=True),
+    conv("depthwise", "float16", "NCHW", (2, 3, 9, 11), 6, (3, 3), groups=3, fused=True),
+    conv("depthwise", "bfloat16", "NCHW", (1, 4, 9, 11), 4, (3, 3), groups=2, fused=True),
+    conv("depthwise", "float32", "NCHW", (2, 2, 50, 47), 2, (3, 3), groups=2, padding=1, grad=True),
+    conv("depthwise", "float64", "NHWC", (2, 3, 9, 11), 6, (4, 2), groups=3, **STRIDED),
+]
