@@ -3,6 +3,7 @@
 import jax
 
 from jax_devops.backend.base import Backend, KernelCall
+from jax_devops.backend.gpu_products import WORKSPACE
 
 
 class Gpu(Backend):
@@ -17,7 +18,7 @@ class Gpu(Backend):
         return None
 
     def workspace(self, call: KernelCall) -> int:
-        return 0
+        return WORKSPACE[call.op](call) if call.op in WORKSPACE else 0
 
 
 HIP = Gpu("hip", "rocm", is_default=True)

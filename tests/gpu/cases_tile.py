@@ -1,4 +1,4 @@
-"""Gemm and conv. On the emulator's four compute units, these reach every tile and cross its edges."""
+"""Gemm and conv. With the emulator's four compute units, these cross the edges of every tile."""
 
 import jax
 
@@ -78,7 +78,9 @@ CASES = [
         grad=True,
     ),
     conv("depthwise", "float16", "NHWC", (2, 16, 9, 11), 16, (3, 3), groups=16, **STRIDED),
-    conv("depthwise", "bfloat16", "NHWC", (2, 40, 9, 7), 40, (5, 4), groups=40, fused=True, grad=True),
+    conv(
+        "depthwise", "bfloat16", "NHWC", (2, 40, 9, 7), 40, (5, 4), groups=40, fused=True, grad=True
+    ),
     conv("depthwise", "float32", "NHWC", (1, 4, 6, 7), 4, (3, 3), groups=4, fused=True),
     conv("depthwise", "float16", "NCHW", (2, 3, 9, 11), 6, (3, 3), groups=3, fused=True),
     conv("depthwise", "bfloat16", "NCHW", (1, 4, 9, 11), 4, (3, 3), groups=2, fused=True),

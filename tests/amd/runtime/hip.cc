@@ -143,13 +143,9 @@ std::vector<u8> LayOut(const Kernel& kernel, void** values) {
   return bytes;
 }
 
-// Those of MI210, MI300X, MI355X, RX 7900 XTX and RX 9070 XT. RDNA reports pairs of them.
-int ComputeUnits(const Architecture& architecture) {
-  const std::map<std::string, int> counts = {
-      {"gfx90a", 104}, {"gfx942", 304}, {"gfx950", 256}, {"gfx1100", 48}};
-  const auto found = counts.find(architecture.name);
-  return found == counts.end() ? 32 : found->second;
-}
+// Launchers choose tiles by how well they fill the GPU. Small problems fill a small one, and so
+// reach every choice.
+constexpr int kComputeUnits = 4;
 
 }  // namespace
 
@@ -200,7 +196,7 @@ AMD_EXPORT int hipGetDevicePropertiesR0600(char* properties, int ordinal) {
                   architecture.generation() == 9 ? ":sramecc+:xnack-" : "");
     set(kSharedMemPerBlock, size_t{architecture.lds_bytes()});
     set(kWarpSize, architecture.lanes());
-    set(kMultiProcessorCount, ComputeUnits(architecture));
+    set(kMultiProcessorCount, kComputeUnits);
   });
 }
 
