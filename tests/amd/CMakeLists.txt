@@ -17,7 +17,8 @@ python_package_dir(jaxlib jaxlib_dir)
 
 file(GLOB sources CONFIGURE_DEPENDS isa/*.cc machine/*.cc runtime/*.cc)
 add_library(amdhip64 SHARED ${sources})
-set_target_properties(amdhip64 PROPERTIES SOVERSION 7)
+# Compiled one by one, the files would spend half the build on the standard headers.
+set_target_properties(amdhip64 PROPERTIES SOVERSION 7 UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
 target_include_directories(amdhip64 PRIVATE .)
 target_include_directories(amdhip64 SYSTEM PRIVATE ${jaxlib_dir}/include)
 target_link_libraries(amdhip64 PRIVATE Threads::Threads)

@@ -43,7 +43,6 @@ def _install():
     """Gives the CPU platform the shipped HIP handlers, behind trampolines."""
     emulator = library.load()
     for architecture in ARCHITECTURES:
-        library.device(architecture)
         for stem in modules(architecture):
             emulator.emulator_add_code_object(bytes(stem))
     unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(

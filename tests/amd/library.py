@@ -6,6 +6,7 @@ import functools
 import json
 from typing import NamedTuple
 
+from tests.amd.assembly import ARCHITECTURES
 from tests.native import build
 
 
@@ -36,10 +37,11 @@ _devices = {}
 
 
 def device(architecture):
-    """The emulated device of that architecture, which is plugged in on first use."""
-    if architecture not in _devices:
-        stream = load().emulator_add_device(architecture.encode())
-        _devices[architecture] = Device(len(_devices), stream)
+    """The architecture's device. HIP lists only those that the build has code for."""
+    for name in (*ARCHITECTURES, architecture):
+        if name not in _devices:
+            stream = load().emulator_add_device(name.encode(), name in ARCHITECTURES)
+            _devices[name] = Device(len(_devices), stream)
     return _devices[architecture]
 
 

@@ -35,7 +35,7 @@ void DefineComparison(const std::string& name, const std::string& definition,
 }
 
 template <class T>
-void DefineFor(const std::string& type) {
+void DefineComparesOf(const std::string& type) {
   Vector("compare_" + type, [](T a, T b, u32 relations) { return Holds(a, b, relations); });
   for (const auto& [name, relations] : kComparisons) {
     DefineComparison(Join(name, "_", type), "compare_" + type, {Operand::Constant(relations)});
@@ -49,15 +49,15 @@ void DefineFor(const std::string& type) {
 }  // namespace
 
 void DefineCompares() {
-  DefineFor<i16>("i16");
-  DefineFor<u16>("u16");
-  DefineFor<i32>("i32");
-  DefineFor<u32>("u32");
-  DefineFor<i64>("i64");
-  DefineFor<u64>("u64");
-  DefineFor<f16>("f16");
-  DefineFor<f32>("f32");
-  DefineFor<f64>("f64");
+  DefineComparesOf<i16>("i16");
+  DefineComparesOf<u16>("u16");
+  DefineComparesOf<i32>("i32");
+  DefineComparesOf<u32>("u32");
+  DefineComparesOf<i64>("i64");
+  DefineComparesOf<u64>("u64");
+  DefineComparesOf<f16>("f16");
+  DefineComparesOf<f32>("f32");
+  DefineComparesOf<f64>("f64");
 }
 
 }  // namespace amd

@@ -73,7 +73,7 @@ struct Division {
 };
 
 template <class T>
-void DefineFor() {
+void DefineFloatsOf() {
   // Arithmetic on f16 goes through f32, which is wide enough that rounding twice does no harm.
   using W = decltype(T() + T());
   // RDNA 4 has many of these in the scalar unit too.
@@ -128,9 +128,9 @@ f64 Estimate(f64 a) { return std::isnormal(a) ? FromBits<f64>(ToBits(a) >> 28 <<
 }  // namespace
 
 void DefineFloats() {
-  DefineFor<f16>();
-  DefineFor<f32>();
-  DefineFor<f64>();
+  DefineFloatsOf<f16>();
+  DefineFloatsOf<f32>();
+  DefineFloatsOf<f64>();
 
   Vector("v_mad_f32 v_mac_f32 v_madak_f32 v_madmk_f32",
          [](f32 a, f32 b, f32 c) { return Flush(Flush(Flush(a) * Flush(b)) + Flush(c)); });

@@ -5,14 +5,14 @@
 namespace amd {
 namespace {
 
-struct Semantics {
+struct ScalarSemantics {
   u64 (*run)(const u64* sources, bool& scc);
   Type result;
   std::vector<Type> sources;
 };
 
 template <class F, class R, class... A>
-Semantics Describe(R (*)(A...)) {
+ScalarSemantics DescribeScalar(R (*)(A...)) {
   const auto run = [](const u64* sources, bool& scc) -> u64 {
     const R result = [&]<size_t... kI>(std::index_sequence<kI...>) {
       return F{}(FromBits<A>(sources[kI])...);
@@ -32,7 +32,8 @@ Semantics Describe(R (*)(A...)) {
 // Rewrites the operands of a special encoding as destination and sources.
 using Rewrite = std::function<void(std::vector<Operand>&)>;
 
-void DefineScalar(std::string_view names, const Semantics& semantics, const Rewrite& rewrite) {
+void DefineScalar(std::string_view names, const ScalarSemantics& semantics,
+                  const Rewrite& rewrite) {
   Define(names, [semantics, rewrite](Statement& statement) -> Action {
     std::vector<Operand>& operands = statement.operands;
     if (rewrite) rewrite(operands);
@@ -53,7 +54,7 @@ void DefineScalar(std::string_view names, const Semantics& semantics, const Rewr
 
 template <class F>
 void Scalar(std::string_view names, F definition, const Rewrite& rewrite = {}) {
-  DefineScalar(names, Describe<F>(+definition), rewrite);
+  DefineScalar(names, DescribeScalar<F>(+definition), rewrite);
 }
 
 void ReadDestination(std::vector<Operand>& operands) {
@@ -85,7 +86,7 @@ void Bitwise(std::initializer_list<std::string_view> names, F) {
 }
 
 template <class T>
-void DefineBits() {
+void DefineScalarBits() {
   using S = std::make_signed_t<T>;
   constexpr int kN = kBits<T>, kLast = kN - 1;
   const auto b = [](std::string_view name) { return Join("s_", name, "_b", kBits<T>); };
@@ -144,8 +145,8 @@ Flagged<u32> ShiftAdd(u32 a, u32 b) {
 }  // namespace
 
 void DefineScalars() {
-  DefineBits<u32>();
-  DefineBits<u64>();
+  DefineScalarBits<u32>();
+  DefineScalarBits<u64>();
   DefineComparisons<i32>("i32");
   DefineComparisons<u32>("u32");
   DefineComparisons<u64>("u64");

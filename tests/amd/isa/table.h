@@ -1,6 +1,7 @@
 // The instruction set: what each mnemonic means, per AMD's CDNA 2-4 and RDNA 3-4 ISA manuals.
 #pragma once
 
+#include <concepts>
 #include <functional>
 #include <string_view>
 #include <type_traits>

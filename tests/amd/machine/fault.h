@@ -1,7 +1,6 @@
 // How the emulator reports what a kernel did wrong.
 #pragma once
 
-#include <concepts>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -12,14 +11,21 @@ struct Fault : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-inline void Append(std::string& text, std::string_view part) { text += part; }
-void Append(std::string& text, std::integral auto part) { text += std::to_string(part); }
+// A part of a message.
+struct Piece : std::string {
+  [[gnu::noinline]] Piece(std::string_view text) : std::string(text) {}
+  [[gnu::noinline]] Piece(long long number) : std::string(std::to_string(number)) {}
+};
+
+[[gnu::noinline]] inline std::string JoinPieces(std::initializer_list<Piece> pieces) {
+  std::string text;
+  for (const Piece& piece : pieces) text += piece;
+  return text;
+}
 
 template <class... Parts>
-std::string Join(const Parts&... parts) {
-  std::string text;
-  (Append(text, parts), ...);
-  return text;
+[[gnu::cold, gnu::noinline]] std::string Join(const Parts&... parts) {
+  return JoinPieces({Piece(parts)...});
 }
 
 template <class... Parts>

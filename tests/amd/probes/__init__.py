@@ -25,7 +25,7 @@ def _call(function, *arguments):
 class Probes:
     """<name>.hip of this folder, compiled into `folder`.
 
-    `edit` changes the assembly after it has been assembled, so it may write what no assembler takes.
+    `edit` changes the assembly once it has been assembled, so it may write nonsense.
     """
 
     def __init__(self, name, architecture, folder, edit=lambda text: text):

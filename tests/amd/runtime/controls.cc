@@ -46,9 +46,9 @@ std::string ToJson(const Launch& launch, int device) {
 }
 
 // Returns the new device's stream.
-AMD_EXPORT void* emulator_add_device(const char* architecture) {
+AMD_EXPORT void* emulator_add_device(const char* architecture, bool listed) {
   const std::lock_guard lock(state.mutex);
-  return &state.devices.emplace_back(Device{int(state.devices.size()), {architecture}});
+  return &state.devices.emplace_back(Device{int(state.devices.size()), {architecture}, listed});
 }
 
 // Makes <stem>.co loadable; <stem>.s must be its source.

@@ -2,9 +2,10 @@
 #include <elf.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
-#include "machine/fault.h"
+#include "machine/text.h"
 #include "runtime/state.h"
 
 namespace amd {
@@ -143,9 +144,11 @@ std::vector<u8> LayOut(const Kernel& kernel, void** values) {
   return bytes;
 }
 
-// Launchers choose tiles by how well they fill the GPU. Small problems fill a small one, and so
-// reach every choice.
-constexpr int kComputeUnits = 4;
+// Launchers choose tiles by how full the GPU gets. With few units, small problems reach them all.
+int ComputeUnits() {
+  const char* count = std::getenv("AMD_EMULATOR_COMPUTE_UNITS");
+  return count ? ParseInteger(count) : 4;
+}
 
 }  // namespace
 
@@ -163,7 +166,7 @@ AMD_EXPORT int hipRuntimeGetVersion(int* version) {
 
 AMD_EXPORT int hipGetDeviceCount(int* count) {
   return Api(__func__, [&](Lock&) {
-    *count = state.devices.size();
+    *count = std::ranges::count(state.devices, true, &Device::listed);
     Require(*count > 0, kNoDevice);
   });
 }
@@ -196,7 +199,7 @@ AMD_EXPORT int hipGetDevicePropertiesR0600(char* properties, int ordinal) {
                   architecture.generation() == 9 ? ":sramecc+:xnack-" : "");
     set(kSharedMemPerBlock, size_t{architecture.lds_bytes()});
     set(kWarpSize, architecture.lanes());
-    set(kMultiProcessorCount, kComputeUnits);
+    set(kMultiProcessorCount, ComputeUnits());
   });
 }
 

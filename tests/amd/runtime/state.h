@@ -18,6 +18,7 @@ namespace amd {
 struct Device {
   int ordinal;
   Architecture architecture;
+  bool listed;  // Unlisted ones come last, and serve only the tests that ask for them.
 };
 
 // A code object on disk, which is parsed when it is first loaded.
