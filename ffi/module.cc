@@ -28,4 +28,5 @@ NB_MODULE(_native, module) {
   module.def("describe_hip", [] { return gpu::Describe(Vendor::kHip); }, slow);
   module.def("describe_cuda", [] { return gpu::Describe(Vendor::kCuda); }, slow);
   module.def("describe_ascend", ascend::Describe, slow);
+  module.def("select_ascend_device", ascend::SelectDevice, slow);
 }

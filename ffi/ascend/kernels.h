@@ -1,4 +1,5 @@
 // The Ascend back end's entry points. An op has a target if it has an overload of Run.
+// Run takes host memory: it copies the operands to the NPU, launches, and copies the results back.
 #pragma once
 
 #include "core/facts.h"
@@ -9,6 +10,28 @@ namespace jax_devops::ascend {
 template <class Op>
 void Run(const Op&) = delete;
 
-inline Facts Describe() { return {}; }
+void Run(const ops::Relu& op);
+void Run(const ops::LeakyRelu& op);
+void Run(const ops::Celu& op);
+void Run(const ops::Round& op);
+void Run(const ops::Cast& op);
+void Run(const ops::Softmax& op);
+void Run(const ops::Cross& op);
+void Run(const ops::Concat& op);
+void Run(const ops::BatchNorm& op);
+void Run(const ops::Gemm& op);
+void Run(const ops::Conv& op);
+void Run(const ops::Im2col& op);
+void Run(const ops::Col2im& op);
+void Run(const ops::BorderSample& op);
+void Run(const ops::BorderAlign& op);
+// Fills lse with NaN. Only a gradient kernel would read it, and this back end has none.
+void Run(const ops::Attention& op);
+
+// Has the key "unavailable", with the reason, if ops cannot run here.
+Facts Describe();
+
+// Makes later calls, from every thread, run on this NPU.
+void SelectDevice(int index);
 
 }  // namespace jax_devops::ascend

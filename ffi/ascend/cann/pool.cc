@@ -1,0 +1,91 @@
+#include "ascend/cann/pool.h"
+
+#include <bit>
+#include <utility>
+
+#include "ascend/cann/library.h"
+#include "core/error.h"
+
+namespace jax_devops::ascend {
+namespace {
+
+// Constants and index vectors then all share one size.
+constexpr size_t kSmallestBlock = 512;
+// Enough for all the layers of a mid-sized network, and a few percent of an NPU's memory.
+constexpr size_t kLargePool = size_t{1} << 30;
+
+// Four sizes to each doubling: similar shapes share blocks, and under a fifth of one is wasted.
+size_t BlockSize(size_t bytes) {
+  if (bytes <= kSmallestBlock) return kSmallestBlock;
+  const size_t step = std::bit_floor(bytes) / 4;
+  return (bytes + step - 1) / step * step;
+}
+
+}  // namespace
+
+std::shared_ptr<void> MemoryPool::Take(size_t bytes) {
+  const size_t size = BlockSize(bytes);
+  // A block keeps its map node while it is out, so that giving it back cannot fail.
+  struct Loan {
+    Blocks& home;
+    Blocks::node_type node;
+    explicit Loan(Blocks& idle) : home(idle) {}
+    ~Loan() {
+      if (node && node.mapped().data) home.insert(std::move(node));
+    }
+  };
+  const auto loan = std::make_shared<Loan>(idle_);
+  const auto found = idle_.find(size);
+  loan->node = idle_.extract(found != idle_.end() ? found : idle_.emplace(size, Block{}));
+  Block& block = loan->node.mapped();
+  if (!block.data) block.data = Allocate(size);
+  block.used = true;
+  return {loan, block.data};
+}
+
+void* MemoryPool::Allocate(size_t bytes) {
+  const Cann& cann = Cann::Get();
+  const bool device = kind_ == Kind::kDevice;
+  void* data = nullptr;
+  const auto attempt = [&] {
+    return device ? cann.aclrtMalloc(&data, bytes, acl::PagePolicy::kHugeFirst)
+                  : cann.aclrtMallocHost(&data, bytes);
+  };
+  acl::Status status = attempt();
+  if (status == acl::kOutOfMemory) {
+    cann.aclGetRecentErrMsg();
+    make_room_();
+    status = attempt();
+  }
+  Check(status, Message(device ? "aclrtMalloc" : "aclrtMallocHost", " of ", bytes, " bytes"));
+  return data;
+}
+
+void MemoryPool::Free(void* data) const noexcept {
+  const Cann& cann = Cann::Get();
+  // Nothing more can be done for a block that CANN will not take back. Its message is dropped, or
+  // it would be blamed on a later call.
+  if ((kind_ == Kind::kDevice ? cann.aclrtFree : cann.aclrtFreeHost)(data) != acl::kSuccess) {
+    cann.aclGetRecentErrMsg();
+  }
+}
+
+void MemoryPool::Clear() noexcept {
+  for (const auto& [size, block] : idle_) Free(block.data);
+  idle_.clear();
+}
+
+void MemoryPool::Trim() noexcept {
+  size_t total = 0;
+  for (const auto& [size, block] : idle_) total += size;
+  for (auto each = idle_.begin(); each != idle_.end();) {
+    if (std::exchange(each->second.used, false) || total <= kLargePool) {
+      ++each;
+    } else {
+      Free(each->second.data);
+      each = idle_.erase(each);
+    }
+  }
+}
+
+}  // namespace jax_devops::ascend

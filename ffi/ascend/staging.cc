@@ -1,0 +1,226 @@
+// Runs each op on host arrays, by swapping its pointers for those of copies on the NPU.
+#include <algorithm>
+#include <limits>
+
+#include "ascend/cann/device.h"
+#include "ascend/kernels.h"
+#include "ascend/launch.h"
+
+namespace jax_devops::ascend {
+namespace {
+
+class Stage {
+ public:
+  Stage() : queue_(lease_.lane().stream, lease_.lane().memory, lease_.lane().pinned) {}
+
+  // An optional operand that is null stays null.
+  template <class T>
+  void In(const T*& pointer, Dtype dtype, int64_t count) {
+    if (!pointer) return;
+    operands_.push_back(queue_.Upload(dtype, {count}, pointer));
+    pointer = static_cast<const T*>(operands_.back().data);
+  }
+
+  template <class T>
+  void Out(T*& pointer, Dtype dtype, int64_t count) {
+    results_.push_back({queue_.Empty(dtype, {count}), pointer});
+    pointer = static_cast<T*>(results_.back().array.owner.get());
+  }
+
+  // For a result that is the same memory as the last operand.
+  void OutInPlace(void*& pointer) {
+    results_.push_back({operands_.back(), pointer});
+    pointer = operands_.back().owner.get();
+  }
+
+  template <class Op>
+  void Run(const Op& op) {
+    Launch(op, queue_);
+    for (const Result& result : results_) queue_.Download(result.array, result.host);
+    queue_.Finish();
+    operands_.clear();
+    results_.clear();
+    lease_.Return();
+  }
+
+ private:
+  struct Result {
+    Array array;
+    void* host;
+  };
+
+  Lease lease_;
+  Queue queue_;
+  std::vector<Array> operands_;
+  std::vector<Result> results_;
+};
+
+// The number of elements in one of a batch's arrays, given those that an example spans.
+template <int N>
+int64_t Extent(const Batch<N>& batch, int array, int64_t example) {
+  return example == 0 ? 0 : batch.At(batch.count - 1)[array] + example;
+}
+
+// The elements that a strided matrix spans.
+int64_t MatrixExtent(int64_t rows, int64_t columns, int64_t row_stride, int64_t column_stride = 1) {
+  return rows == 0 || columns == 0 ? 0
+                                   : (rows - 1) * row_stride + (columns - 1) * column_stride + 1;
+}
+
+template <class Op>
+void RunElementwise(Op op, Dtype result_dtype) {
+  Stage stage;
+  const bool in_place = op.x == op.y;
+  stage.In(op.x, op.dtype, op.count);
+  in_place ? stage.OutInPlace(op.y) : stage.Out(op.y, result_dtype, op.count);
+  stage.Run(op);
+}
+
+int64_t ImageCount(const ops::ColumnsShape& op) {
+  return op.images * op.channels * op.window.h.input * op.window.w.input;
+}
+
+int64_t ColumnCount(const ops::ColumnsShape& op) {
+  const auto& [h, w] = op.window;
+  return op.images * op.channels * h.kernel * w.kernel * h.output * w.output;
+}
+
+}  // namespace
+
+void Run(const ops::Relu& op) { RunElementwise(op, op.dtype); }
+void Run(const ops::LeakyRelu& op) { RunElementwise(op, op.dtype); }
+void Run(const ops::Celu& op) { RunElementwise(op, op.dtype); }
+void Run(const ops::Round& op) { RunElementwise(op, op.dtype); }
+void Run(const ops::Cast& op) { RunElementwise(op, op.to); }
+
+void Run(const ops::Softmax& host) {
+  ops::Softmax op = host;
+  Stage stage;
+  stage.In(op.x, op.dtype, op.outer * op.length * op.inner);
+  stage.Out(op.y, op.dtype, op.outer * op.length * op.inner);
+  stage.Run(op);
+}
+
+void Run(const ops::Cross& host) {
+  ops::Cross op = host;
+  const auto count = [&](int array) {
+    return Extent(op.batch, array, 2 * op.component_stride[array] + 1);
+  };
+  Stage stage;
+  stage.In(op.a, op.dtype, count(op.kA));
+  stage.In(op.b, op.dtype, count(op.kB));
+  stage.Out(op.out, op.dtype, count(op.kOut));
+  stage.Run(op);
+}
+
+void Run(const ops::Concat& host) {
+  ops::Concat op = host;
+  std::vector parts(op.parts, op.parts + op.part_count);
+  op.parts = parts.data();
+  Stage stage;
+  for (auto& part : parts) stage.In(part.data, op.dtype, Extent(part.rows, 0, part.length));
+  stage.Out(op.out, op.dtype, op.rows * op.row_length);
+  stage.Run(op);
+}
+
+void Run(const ops::BatchNorm& host) {
+  ops::BatchNorm op = host;
+  const int64_t example = op.outer * op.channels * op.inner;
+  const Dtype wide = ComputeType(op.dtype);
+  Stage stage;
+  stage.In(op.x, op.dtype, Extent(op.batch, op.kX, example));
+  stage.In(op.scale, wide, Extent(op.batch, op.kScale, op.channels));
+  stage.In(op.bias, wide, Extent(op.batch, op.kBias, op.channels));
+  stage.In(op.mean, wide, Extent(op.batch, op.kMean, op.channels));
+  stage.In(op.var, wide, Extent(op.batch, op.kVar, op.channels));
+  stage.Out(op.y, op.dtype, Extent(op.batch, op.kY, example));
+  stage.Run(op);
+}
+
+void Run(const ops::Gemm& host) {
+  ops::Gemm op = host;
+  const int64_t c_span = MatrixExtent(op.m, op.n, op.c_strides.row, op.c_strides.column);
+  Stage stage;
+  stage.In(op.a, op.dtype, Extent(op.batch, op.kA, op.m * op.k));
+  stage.In(op.b, op.dtype, Extent(op.batch, op.kB, op.k * op.n));
+  stage.In(op.c, op.dtype, Extent(op.batch, op.kC, c_span));
+  stage.Out(op.out, op.dtype, Extent(op.batch, op.kOut, op.m * op.n));
+  stage.Run(op);
+}
+
+void Run(const ops::Conv& host) {
+  ops::Conv op = host;
+  const auto& [h, w] = op.window;
+  const int64_t weights = op.filters * (op.channels / op.groups) * h.kernel * w.kernel;
+  const int64_t outputs = op.images * op.filters * h.output * w.output;
+  Stage stage;
+  stage.In(op.x, op.dtype, Extent(op.batch, op.kX, op.images * op.channels * h.input * w.input));
+  stage.In(op.w, op.dtype, Extent(op.batch, op.kW, weights));
+  stage.In(op.bias, op.dtype, Extent(op.batch, op.kBias, op.filters));
+  stage.In(op.residual, op.dtype, Extent(op.batch, op.kResidual, outputs));
+  stage.Out(op.y, op.dtype, Extent(op.batch, op.kY, outputs));
+  stage.Run(op);
+}
+
+void Run(const ops::Im2col& host) {
+  ops::Im2col op = host;
+  Stage stage;
+  stage.In(op.x, op.dtype, ImageCount(op));
+  stage.Out(op.columns, op.dtype, ColumnCount(op));
+  stage.Run(op);
+}
+
+void Run(const ops::Col2im& host) {
+  ops::Col2im op = host;
+  Stage stage;
+  stage.In(op.columns, op.dtype, ColumnCount(op));
+  stage.Out(op.x, op.dtype, ImageCount(op));
+  stage.Run(op);
+}
+
+void Run(const ops::BorderSample& host) {
+  ops::BorderSample op = host;
+  const int64_t samples = op.box_count * (op.pool_size + 1) * op.channels;
+  Stage stage;
+  stage.In(op.features, op.dtype,
+           Extent(op.batch, op.kFeatures, op.height * op.width * op.channels));
+  stage.Out(op.out, op.dtype, Extent(op.batch, op.kOut, samples));
+  stage.Run(op);
+}
+
+void Run(const ops::BorderAlign& host) {
+  ops::BorderAlign op = host;
+  const int64_t results = Extent(op.batch, op.kOut, op.channels * op.box_count);
+  Stage stage;
+  stage.In(op.features, op.dtype,
+           Extent(op.batch, op.kFeatures, op.height * op.width * op.channels));
+  stage.Out(op.out, op.dtype, results);
+  stage.Out(op.argmax, Dtype::kI32, results);
+  stage.Run(op);
+}
+
+void Run(const ops::Attention& host) {
+  ops::Attention op = host;
+  const auto count = [&](int array, auto... matrix) {
+    return Extent(op.batch, array, MatrixExtent(matrix...));
+  };
+  Stage stage;
+  stage.In(op.q, op.dtype, count(op.kQ, op.queries, op.head_dim, op.q_row));
+  stage.In(op.k, op.dtype, count(op.kK, op.keys, op.head_dim, op.k_row));
+  stage.In(op.v, op.dtype, count(op.kV, op.keys, op.value_dim, op.v_row));
+  stage.In(op.bias, op.bias_dtype,
+           count(op.kBias, op.queries, op.keys, op.bias_row, op.bias_column));
+  stage.In(op.mask, Dtype::kBool,
+           count(op.kMask, op.queries, op.keys, op.mask_row, op.mask_column));
+  stage.Out(op.out, op.dtype, count(op.kOut, op.queries, op.value_dim, op.out_row));
+  stage.Run(op);
+
+  const int64_t rows = op.batch.count * op.queries;
+  if (op.dtype == Dtype::kF64) {
+    std::fill_n(static_cast<double*>(op.lse), rows, std::numeric_limits<double>::quiet_NaN());
+  } else {
+    std::fill_n(static_cast<float*>(op.lse), rows, std::numeric_limits<float>::quiet_NaN());
+  }
+}
+
+}  // namespace jax_devops::ascend
