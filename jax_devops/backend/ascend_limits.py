@@ -1,0 +1,144 @@
+"""What CANN can do on each series of chips. The checks and docs/ascend.md both come from here."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from jax_devops.backend.base import KernelCall
+
+CHIPS = ("Ascend910", "Ascend910B", "Ascend910_93", "Ascend950")
+
+_HALF = ("float16",)
+_NO_BF16 = ("float16", "float32")
+_UP_TO_F32 = ("float16", "bfloat16", "float32")
+_SIGNED = ("int8", "int16", "int32", "int64")
+_INTEGERS = (*_SIGNED, "uint8", "uint16", "uint32", "uint64")
+_COMPLEX = ("complex64", "complex128")
+
+ByChip = dict[str, tuple[str, ...]]
+
+
+def _by_chip(
+    *more: str, on_910: tuple[str, ...] = _NO_BF16, on_950: tuple[str, ...] = _UP_TO_F32
+) -> ByChip:
+    lists = (on_910, _UP_TO_F32, _UP_TO_F32, on_950)
+    return {chip: (*dtypes, *more) for chip, dtypes in zip(CHIPS, lists, strict=True)}
+
+
+# The dtypes of each op's main operand. The 910 has no bfloat16, and its matrix unit no float32.
+DTYPES: dict[str, ByChip] = {
+    "relu": _by_chip("int8", "int32", "int64", "uint8"),
+    "leaky_relu": _by_chip("float64"),
+    "celu": _by_chip(),
+    "softmax": _by_chip("float64"),
+    "cast": _by_chip("float64", *_INTEGERS, "bool"),
+    "round": _by_chip("float64", "int32", "int64"),
+    "cross": _by_chip("float64", *_SIGNED, "uint8", *_COMPLEX),
+    "concat": _by_chip("float64", *_INTEGERS, "bool", *_COMPLEX, on_910=_UP_TO_F32),
+    "batch_norm": _by_chip(),
+    "gemm": _by_chip(on_910=_HALF),
+    "conv": _by_chip(on_910=_HALF),
+    "attention": _by_chip(on_910=()),
+    "im2col": _by_chip(on_950=(*_UP_TO_F32, "float64", *_INTEGERS, "bool", "complex64")),
+    "col2im": _by_chip(),
+    "border_sample": _by_chip(on_910=(), on_950=()),
+    "border_align": _by_chip(on_910=(), on_950=()),
+}
+
+_SOC_NAMES = {
+    # CANN's own "Ascend910B", with no digit after it, is a first-generation chip.
+    "Ascend910": r"Ascend910(Pro|Premium)?[AB]?",
+    "Ascend910B": r"Ascend910B\d.*",
+    "Ascend910_93": r"Ascend910_93.*",
+    "Ascend950": r"Ascend(950|910_95).*",
+}
+
+_GELU = 2  # As ffi/ops/activation.h numbers it.
+_MAX_GROUPS = 65535
+_MAX_CONV_AXIS = 1_000_000
+_MAX_BORDER_SIDE = 256
+_MAX_BORDER_CHANNELS = 8192
+
+
+def series_of(soc: str) -> str | None:
+    """Which of CHIPS a name from CANN, such as Ascend910B3, belongs to."""
+    return next((chip for chip, names in _SOC_NAMES.items() if re.fullmatch(names, soc)), None)
+
+
+def _exceeds(sizes: Iterable[Any], limit: int) -> bool:
+    """Symbolic sizes are left to be checked when the op runs."""
+    return any(isinstance(size, int) and size > limit for size in sizes)
+
+
+def _round(call: KernelCall, chip: str) -> str | None:
+    if call.operands[0].dtype.name == "int64" and call.attributes["decimals"] < 0:
+        return "CANN rounds int64 wrongly when decimals is negative"
+    return None
+
+
+def _rounds_early(chip: str, **steps: bool) -> str | None:
+    if chip == "Ascend910" and (used := [name for name, is_used in steps.items() if is_used]):
+        return f"the {chip} would round the product to float16 before applying {', '.join(used)}"
+    return None
+
+
+def _gemm(call: KernelCall, chip: str) -> str | None:
+    given = call.attributes
+    has_c = given["has_c"] and given["beta"] != 0
+    return _rounds_early(
+        chip, alpha=given["alpha"] != 1, c=has_c, gelu=given["activation"] == _GELU
+    )
+
+
+def _conv(call: KernelCall, chip: str) -> str | None:
+    given = call.attributes
+    if given["groups"] > _MAX_GROUPS:
+        return f"CANN takes at most {_MAX_GROUPS} groups, got {given['groups']}"
+    for operand in call.operands[:2]:
+        if _exceeds(operand.shape[-4:], _MAX_CONV_AXIS):
+            return f"CANN takes axes of at most {_MAX_CONV_AXIS}, got shape {operand.shape}"
+    return _rounds_early(chip, residual=given["has_residual"], gelu=given["activation"] == _GELU)
+
+
+def _border(call: KernelCall, chip: str) -> str | None:
+    shape = call.operands[0].shape[-3:]
+    *sides, channels = shape if call.op == "border_sample" else shape[::-1]
+    if _exceeds(sides, _MAX_BORDER_SIDE) or _exceeds([channels], _MAX_BORDER_CHANNELS):
+        return (
+            f"mx_driving's BorderAlign takes at most {_MAX_BORDER_SIDE} x {_MAX_BORDER_SIDE} "
+            f"pixels and {_MAX_BORDER_CHANNELS} channels, got images of shape {shape}"
+        )
+    return None
+
+
+_OTHER_LIMITS: dict[str, Callable[[KernelCall, str], str | None]] = {
+    "round": _round,
+    "gemm": _gemm,
+    "conv": _conv,
+    "border_sample": _border,
+    "border_align": _border,
+}
+
+
+def refusal(call: KernelCall, chip: str) -> str | None:
+    """Why `chip` cannot give the op's result for `call`."""
+    supported = DTYPES[call.op][chip]
+    if not supported:
+        others = [other for other, dtypes in DTYPES[call.op].items() if dtypes]
+        return f"the {chip} has no operator for it; it runs on {', '.join(others)}"
+    for array in (call.operands[0], call.results[0]):
+        if array.dtype.name not in supported:
+            return f"on the {chip} it takes {', '.join(supported)}, got {array.dtype.name}"
+    return _OTHER_LIMITS[call.op](call, chip) if call.op in _OTHER_LIMITS else None
+
+
+def dtype_table() -> str:
+    """DTYPES as Markdown."""
+
+    def cell(dtypes: tuple[str, ...]) -> str:
+        text = " ".join(dtypes).replace(" ".join(_INTEGERS), "integers")
+        return re.sub(r"(?<=f)loat|(?<=i)nt(?=\d)|(?<=u)int|(?<=c)omplex", "", text) or "none"
+
+    rows = [["Op", *CHIPS], ["---"] * (len(CHIPS) + 1)]
+    rows += [[f"`{op}`", *map(cell, by_chip.values())] for op, by_chip in DTYPES.items()]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)

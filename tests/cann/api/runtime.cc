@@ -1,0 +1,127 @@
+// libacl_rt.so, formerly libascendcl.so.
+#include "device/machine.h"
+#include "device/memory.h"
+
+using namespace npu;
+
+namespace {
+
+enum Direction { kHostToDevice = 1, kDeviceToHost = 2 };
+
+void Drain(Stream& stream) {
+  if (!stream.work.empty()) TheMachine().last_device = stream.context->device;
+  for (const auto& work : std::exchange(stream.work, {})) work();
+}
+
+}  // namespace
+
+extern "C" {
+
+int aclInit(const char*) {
+  return Enter(__func__, [] {
+    Expect(!std::exchange(TheMachine().initialized, true), kRepeatInitialize, "initialized twice");
+  });
+}
+
+const char* aclGetRecentErrMsg() {
+  thread_local std::string handed_out;
+  handed_out = std::exchange(RecentMessage(), {});
+  return handed_out.empty() ? nullptr : handed_out.c_str();
+}
+
+const char* aclrtGetSocName() {
+  thread_local std::string name;
+  return Enter(__func__, [] { name = TheMachine().soc; }) == kOk ? name.c_str() : nullptr;
+}
+
+int aclrtGetDeviceCount(uint32_t* count) {
+  return Enter(__func__, [&] { *count = TheMachine().devices; });
+}
+
+int aclrtCreateContext(Context** context, int32_t device) {
+  return Enter(__func__, [&] {
+    Demand(TheMachine().initialized, "aclInit was not called", kUninitialized);
+    Expect(device >= 0 && device < TheMachine().devices, kBadDevice, "no such device");
+    *context = CurrentContext() = new Context{device};
+    Register(*context, "context");
+  });
+}
+
+int aclrtGetCurrentContext(Context** context) {
+  return Enter(__func__, [&] { *context = &ExpectContext(); });
+}
+
+int aclrtSetCurrentContext(Context* context) {
+  return Enter(__func__, [&] {
+    DemandLive(context, "context");
+    CurrentContext() = context;
+  });
+}
+
+int aclrtCreateStream(Stream** stream) {
+  return Enter(__func__, [&] {
+    Context& context = ExpectContext();
+    *stream = new Stream{&context, {}};
+    Register(*stream, "stream");
+  });
+}
+
+int aclrtDestroyStream(Stream* stream) {
+  const auto body = [&] {
+    Demand(ExpectStream(stream).work.empty(), "a stream is destroyed before it is synchronized");
+    Unregister(stream, "stream");
+    delete stream;
+  };
+  return Enter(__func__, body, Kind::kReleases);
+}
+
+// A fault here is like a timeout: the work is still to come.
+int aclrtSynchronizeStream(Stream* stream) {
+  return Enter(__func__, [&] { Drain(ExpectStream(stream)); });
+}
+
+int aclrtMalloc(void** address, size_t bytes, int policy) {
+  return Enter(__func__, [&] {
+    Demand(bytes > 0 && policy >= 0 && policy <= 2, "bad size or policy");
+    *address = AllocateDevice(bytes, ExpectContext().device);
+  });
+}
+
+int aclrtMallocHost(void** address, size_t bytes) {
+  return Enter(__func__, [&] {
+    ExpectContext();
+    Demand(bytes > 0, "bad size");
+    *address = AllocatePinned(bytes);
+  });
+}
+
+// Neither of these waits for queued work, which then finds its memory gone.
+int aclrtFree(void* address) {
+  return Enter(__func__, [&] { FreeDevice(address); }, Kind::kReleases);
+}
+
+int aclrtFreeHost(void* address) {
+  return Enter(__func__, [&] { FreePinned(address); }, Kind::kReleases);
+}
+
+int aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t bytes, int direction,
+                     Stream* handle) {
+  return Enter(__func__, [&] {
+    Stream& stream = ExpectStream(handle);
+    Demand(bytes <= room, "the destination is too small");
+    Demand(direction == kHostToDevice || direction == kDeviceToHost, "direction not modelled");
+    if (bytes == 0) return;
+    const void* host = direction == kHostToDevice ? from : to;
+    const bool pinned = IsPinned(host, bytes);
+    stream.work.push_back([=] {
+      Demand(!pinned || IsPinned(host, bytes), "pinned memory was freed before its copy");
+      if (direction == kHostToDevice) {
+        std::memcpy(Resolve(to, 0, bytes), from, bytes);
+      } else {
+        std::memcpy(to, Resolve(from, 0, bytes), bytes);
+      }
+    });
+    if (!pinned) Drain(stream);
+  });
+}
+}

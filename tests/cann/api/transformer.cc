@@ -1,0 +1,90 @@
+// libopapi_transformer.so: FlashAttentionScore in the layout BNSD, with no dropout or shift.
+#include "device/cube.h"
+#include "device/operator.h"
+
+using namespace npu;
+
+namespace {
+
+using T = const Tensor*;
+
+struct Attention {
+  Tensor q, k, v, mask, max, sum, out;
+  float scale;
+
+  void operator()() const {
+    const int64_t heads = q.shape[0] * q.shape[1], group = q.shape[1] / k.shape[1];
+    const int64_t rows = q.shape[2], keys = k.shape[2], depth = q.shape[3], width = v.shape[3];
+    const auto queries = q.LoadFloats(), transposed = k.MovedLast(2).LoadFloats(),
+               values = v.LoadFloats();
+    const Bytes hidden =
+        mask.data ? mask.Expanded({q.shape[0], q.shape[1], rows, keys}).LoadBytes() : Bytes();
+    std::vector<float> results(Count(out.shape)), maxima, sums;
+    for (int64_t row = 0; row < heads * rows; ++row) {
+      const int64_t head = row / rows / group;
+      std::vector<float> scores(keys);
+      MultiplyAdd(&queries[row * depth], &transposed[head * depth * keys], scores.data(), 1, depth,
+                  keys);
+      // A mask of 1 hides a key behind a finite score, so a row that is all hidden averages v.
+      for (int64_t j = 0; j < keys; ++j) {
+        scores[j] = mask.data && hidden[row * keys + j] ? -FLT_MAX : scores[j] * scale;
+      }
+      float largest = -INFINITY, total = 0;
+      for (float score : scores) largest = score > largest || std::isnan(score) ? score : largest;
+      for (float& score : scores) total += score = std::exp(score - largest);
+      for (float& score : scores) score /= total;
+      MultiplyAdd(scores.data(), &values[head * keys * width], &results[row * width], 1, keys,
+                  width);
+      maxima.insert(maxima.end(), 8, largest);
+      sums.insert(sums.end(), 8, total);
+    }
+    max.StoreFloats(maxima);
+    sum.StoreFloats(sums);
+    out.StoreFloats(results);
+  }
+};
+
+Work Check(T query, T key, T value, T mask, float scale, int64_t heads, T max, T sum, T out) {
+  Expect(TheMachine().chip == Chip::kA2, kNoKernel, "no kernel for this chip");
+  const Tensor q = Input(query, kShortFloats);
+  const Tensor k = Input(key, AnyOf(q.type)), v = Input(value, AnyOf(q.type));
+  ExpectCube(q.type, 0);
+  ExpectOperand(q.rank() == 4 && k.rank() == 4 && v.rank() == 4, "BNSD has four dimensions");
+  ExpectOperand(Count(q.shape) && Count(k.shape) && Count(v.shape), "an input is empty");
+  const int64_t batch = q.shape[0], rows = q.shape[2], keys = k.shape[2], depth = q.shape[3];
+  ExpectOperand(heads == q.shape[1] && heads <= 256 && heads % k.shape[1] == 0, "bad head count");
+  ExpectOperand(depth <= 768 && v.shape[3] <= depth, "bad head size");
+  ExpectOperand(k.shape == Sizes{batch, k.shape[1], keys, depth} &&
+                    v.shape == Sizes{batch, k.shape[1], keys, v.shape[3]},
+                "key or value does not match query");
+  Tensor hidden{};
+  if (mask) {
+    hidden = Input(mask, AnyOf(BOOL, U8));
+    const Sizes allowed[] = {
+        {batch, heads, rows, keys}, {batch, 1, rows, keys}, {1, 1, rows, keys}, {rows, keys}};
+    ExpectOperand(std::count(allowed, allowed + 4, hidden.shape), "the mask has a bad shape");
+  }
+  const Sizes statistics = {batch, heads, rows, 8};
+  return Attention{q,
+                   k,
+                   v,
+                   hidden,
+                   Output(max, F32, statistics),
+                   Output(sum, F32, statistics),
+                   Output(out, q.type, {batch, heads, rows, v.shape[3]}),
+                   scale};
+}
+
+void DemandModelled(bool plain, double keep, const char* layout, int64_t sparse_mode) {
+  Demand(plain && keep == 1 && layout == std::string("BNSD"), "this option is not modelled");
+  Demand(sparse_mode == 1, "only the sparse mode that takes a whole mask is modelled");
+}
+
+}  // namespace
+
+OPERATOR(FlashAttentionScore,
+         (DemandModelled(!shift && !drop && !padding && !prefix, keep, layout, mask ? sparse : 1),
+          Check(q, k, v, mask, scale, heads, max, sum, y)),
+         T q, T k, T v, T shift, T drop, T padding, T mask, const Sizes* prefix, double scale,
+         double keep, int64_t /*before*/, int64_t /*after*/, int64_t heads, char* layout,
+         int64_t /*inner_precise*/, int64_t sparse, T max, T sum, T /*softmax*/, T y)

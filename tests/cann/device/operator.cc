@@ -1,0 +1,114 @@
+#include "device/operator.h"
+
+#include "device/memory.h"
+
+namespace npu {
+namespace {
+
+// What the first phase that is running has asked for.
+uint64_t workspace_wanted;
+
+}  // namespace
+
+int Plan(const char* name, uint64_t* workspace, Executor** executor,
+         const std::function<Work()>& check) {
+  return Enter((std::string(name) + "GetWorkspaceSize").c_str(), [&] {
+    ExpectContext();
+    workspace_wanted = 0;
+    Work work = check();
+    *executor = new Executor{name, workspace_wanted, std::move(work)};
+    *workspace = workspace_wanted;
+    Register(*executor, "executor");
+  });
+}
+
+int Queue(const char* name, void* workspace, uint64_t bytes, Executor* executor, void* stream) {
+  const auto body = [&] {
+    Unregister(executor, "executor");
+    const Executor taken = std::move(*executor);
+    delete executor;
+    Demand(taken.name == name, "the executor is another operator's");
+    Demand(bytes >= taken.workspace && (workspace || !bytes), "the workspace is too small");
+    ExpectStream(stream).work.push_back([=] {
+      if (bytes) std::memset(Resolve(workspace, 0, bytes), 0xFF, bytes);
+      taken.work();
+    });
+  };
+  return Enter(name, body, Kind::kReleases);
+}
+
+void ExpectOperand(bool holds, const char* message) { Expect(holds, kBadOperand, message); }
+
+Tensor Input(const Tensor* tensor, Types types, Format format) {
+  Expect(tensor, kNullOperand, "a required tensor is null");
+  DemandLive(tensor, "tensor");
+  if (TheMachine().chip == Chip::k910) types &= ~AnyOf(BF16);
+  ExpectOperand(IsAmong(tensor->type, types), "the dtype is not in the support list");
+  ExpectOperand(tensor->rank() <= 8, "a tensor has more than 8 dimensions");
+  ExpectOperand(tensor->format == format, "the format is not supported");
+  // CANN packs a strided tensor into the workspace.
+  if (!tensor->IsContiguous()) workspace_wanted += Count(tensor->shape) * Width(tensor->type);
+  return *tensor;
+}
+
+Tensor Output(const Tensor* tensor, Type type, const Sizes& shape, Format format) {
+  const Tensor out = Input(tensor, AnyOf(type), format);
+  ExpectOperand(out.shape == shape, "the output has the wrong shape");
+  for (int axis = 0; axis < out.rank(); ++axis) {
+    Demand(out.strides[axis] > 0 || shape[axis] <= 1 || !Count(shape), "an output overlaps itself");
+  }
+  return out;
+}
+
+Sizes Integers(const Sizes* array, size_t count) {
+  Expect(array, kNullOperand, "a required array is null");
+  DemandLive(array, "int array");
+  ExpectOperand(array->size() == count, "an array has the wrong length");
+  return *array;
+}
+
+Number Value(const Scalar* scalar) {
+  Expect(scalar, kNullOperand, "a required scalar is null");
+  DemandLive(scalar, "scalar");
+  return scalar->value;
+}
+
+void ExpectCube(Type type, int8_t math_type) {
+  Demand(math_type == 0, "a cubeMathType other than 0 may drop precision");
+  ExpectOperand(type != F32 || TheMachine().chip != Chip::k910,
+                "this chip's matrix unit has no float32");
+  workspace_wanted += 4096;
+}
+
+Work Map(const Tensor& x, const Tensor& y, const std::function<Number(Number)>& function) {
+  return [=] {
+    Numbers values = x.Expanded(y.shape).Load();
+    for (Number& value : values) value = function(value);
+    y.Store(values);
+  };
+}
+
+void Sliding::Complete() {
+  for (int axis : {0, 1}) {
+    ExpectOperand(size[axis] > 0 && kernel[axis] > 0 && dilation[axis] > 0 && stride[axis] > 0 &&
+                      padding[axis] >= 0,
+                  "a size of the window or the image is not positive");
+    const int64_t slack = size[axis] + 2 * padding[axis] - dilation[axis] * (kernel[axis] - 1) - 1;
+    ExpectOperand(slack >= 0, "the window is larger than the padded image");
+    output.push_back(slack / stride[axis] + 1);
+  }
+}
+
+Sizes Sliding::Sources() const {
+  Sizes sources;
+  for (int64_t tap = 0; tap < taps(); ++tap) {
+    for (int64_t at = 0; at < output[0] * output[1]; ++at) {
+      const int64_t y = at / output[1] * stride[0] + tap / kernel[1] * dilation[0] - padding[0];
+      const int64_t x = at % output[1] * stride[1] + tap % kernel[1] * dilation[1] - padding[1];
+      sources.push_back(y >= 0 && y < size[0] && x >= 0 && x < size[1] ? y * size[1] + x : -1);
+    }
+  }
+  return sources;
+}
+
+}  // namespace npu
