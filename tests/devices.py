@@ -24,8 +24,11 @@ class Device:
 
     @property
     def target(self):
-        """Devices with one target can share compiled code: the CPU picks its kernels per call."""
-        return self.backend if self.backend == "cpu" else self.name
+        """Devices with one target share compiled derivatives: kernels are picked per call.
+
+        Which derivatives an Ascend chip has operators for is decided when lowering.
+        """
+        return self.name if self.backend == "ascend" else self.backend
 
     @contextlib.contextmanager
     def active(self):
@@ -79,11 +82,20 @@ DEVICES = [
 LEADERS = [device for device in DEVICES if device.leads]
 
 
-def on(devices, names="", cases=((),), slow=lambda device, *case: False):
+def _never(device, *case):
+    return False
+
+
+def is_spare_emulator(device, *case):
+    """For `slow`: emulators beyond the first of each back end are left to CI."""
+    return device.emulated and not device.leads
+
+
+def on(devices, names="", cases=((),), slow=_never, omit=_never):
     """Runs a test for each device, in its `device` fixture, and each case.
 
     `names` and `cases` are as for `pytest.mark.parametrize`, with every case a tuple. Pairs for
-    which `slow` is true are left to CI.
+    which `slow` is true are left to CI, and those for which `omit` is true never run.
     """
     params = [
         pytest.param(
@@ -94,5 +106,6 @@ def on(devices, names="", cases=((),), slow=lambda device, *case: False):
         )
         for device in devices
         for case in cases
+        if not omit(device, *case)
     ]
     return pytest.mark.parametrize(["device", *names.split()], params, indirect=["device"])

@@ -83,7 +83,7 @@ def expected(op, sample, dtype):
 def results(device, op, dtype, samples):
     programs = {sample: function(op, sample, device.backend) for sample in samples}
     operands = [sample.operands(dtype) for sample in samples]
-    return run_each(("values", device.target, op, dtype), programs, operands)
+    return run_each(("values", device.backend, op, dtype), programs, operands)
 
 
 def fail_on(faults):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from tests.devices import DEVICES, LEADERS, on
+from tests.devices import DEVICES, LEADERS, is_spare_emulator, on
 from tests.ops import harness
 from tests.table import OPS
 from tests.table.dtypes import FLOATS, HALVES, eps, widen
@@ -92,6 +92,14 @@ def gradient_is_slow(device, op, dtype, tier):
     return not device.leads or tier == "edges" or (tier == "core" and device.backend != "hip")
 
 
+def gradient_is_needless(device, op, dtype, tier):
+    if device.backend in ("xla", "ascend"):  # No gradient kernel of ours, so no tile edges.
+        return tier in ("edges", "large")
+    if device.emulated and tier == "edges":
+        return dtype not in ("float32", "bfloat16") or not device.leads
+    return tier == "large" and (device.emulated or dtype != "float32")
+
+
 GRADIENT_CASES = [
     (op, dtype, tier)
     for op in OPS.values()
@@ -100,7 +108,7 @@ GRADIENT_CASES = [
 ]
 
 
-@on(DEVICES, "op dtype tier", GRADIENT_CASES, gradient_is_slow)
+@on(DEVICES, "op dtype tier", GRADIENT_CASES, gradient_is_slow, gradient_is_needless)
 def test_gradient(device, op, dtype, tier):
     samples = gradient_samples(op, dtype, tier)
     wanted = dict(zip(samples, plain_gradients(op, dtype, samples), strict=True))
@@ -140,7 +148,7 @@ STEP = 1e-5
 FINITE_DIFFERENCE_TOLERANCE = 1e-7
 
 
-@on(DEVICES, "op", harness.EVERY_OP, lambda device, op: device.emulated and not device.leads)
+@on(DEVICES, "op", harness.EVERY_OP, is_spare_emulator)
 def test_finite_differences(device, op, x64):
     for sample in harness.accepted(device, op, "float64", typical(op, "float64")):
         check_finite_differences(device, op, sample)

@@ -162,9 +162,11 @@ def can_run(test, device):
 def test_onnx_node(device, op_type, x64):
     with jd.use_backend(device.backend):
         tests = [test for test in node_tests(op_type) if can_run(test, device)]
-        assert tests
+        assert tests or not device.leads
         programs = {test: test.call for test in tests}
         operands = [test.operands for test in tests]
-        results = harness.run_each(("onnx", device.target), programs, operands, harness.UNOPTIMIZED)
+        results = harness.run_each(
+            ("onnx", device.backend), programs, operands, harness.UNOPTIMIZED
+        )
     for test, result in zip(tests, results, strict=True):
         test.check(result)

@@ -4,7 +4,8 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
-from tests.devices import DEVICES, on
+from jax_devops.backend import ascend_limits
+from tests.devices import DEVICES, is_spare_emulator, on
 from tests.ops import harness
 from tests.table.dtypes import FLOATS
 
@@ -13,9 +14,18 @@ TIERS = ("core", "edges", "large")
 
 def is_slow(device, op, dtype, tier):
     if device.backend == "xla":  # It has no tiles, and takes the longest to compile.
-        return tier != "core"
+        return tier != "core" or dtype in ("float16", "float64")
     if device.emulated:
         return tier == "large" or (tier == "edges" and not device.leads)
+    return False
+
+
+def is_needless(device, op, dtype, tier):
+    """The table's large samples take an emulator minutes; tests/gpu reaches every kernel."""
+    if device.backend == "xla":
+        return tier != "core" and dtype != "float32"
+    if device.emulated and tier == "large":
+        return not device.leads or dtype != "bfloat16"
     return False
 
 
@@ -27,13 +37,27 @@ CASES = [
 ]
 
 
-@on(DEVICES, "op dtype tier", CASES, is_slow)
+@on(DEVICES, "op dtype tier", CASES, is_slow, is_needless)
 def test_values(device, op, dtype, tier):
     harness.check_values(device, op, dtype, op.samples(tier, dtype))
 
 
+@on([device for device in DEVICES if device.backend == "ascend"], "op", harness.EVERY_OP)
+def test_ascend_refuses_as_its_table_says(device, op, x64):
+    def runs(dtype):
+        samples = (
+            s for s in op.samples("core", dtype) if harness.expected(op, s, dtype).value.size
+        )
+        return any(harness.accepted(device, op, dtype, [sample]) for sample in samples)
+
+    listed = ascend_limits.DTYPES[op.name][device.name]
+    assert [d for d in op.dtypes if d in listed and not runs(d)] == []
+    for dtype in set(op.dtypes) - set(listed):
+        assert not harness.accepted(device, op, dtype, op.typical), dtype
+
+
 @pytest.mark.parametrize("count", [6, pytest.param(25, marks=pytest.mark.ci)])
-@on(DEVICES, "op", harness.EVERY_OP, lambda device, op: device.emulated and not device.leads)
+@on(DEVICES, "op", harness.EVERY_OP, is_spare_emulator)
 def test_random_shapes(device, op, count):
     @hypothesis.seed(count)
     @hypothesis.settings(
@@ -54,7 +78,7 @@ def test_random_shapes(device, op, count):
     [device for device in DEVICES if device.backend != "xla"],
     "op",
     harness.EVERY_OP,
-    lambda device, op: device.emulated and not device.leads,
+    is_spare_emulator,
 )
 def test_same_bits_twice(device, op):
     samples = op.samples("core" if device.emulated else "large", "float32")

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.devices import DEVICES, LEADERS, on
+from tests.devices import DEVICES, LEADERS, is_spare_emulator, on
 from tests.ops import harness
 from tests.table import OPS
 from tests.table.expected import Expected
@@ -83,12 +83,18 @@ def expected(op, sample, mapping):
 
 
 def check_values(device, op, complete):
+    samples = harness.accepted(device, op, "float32", op.typical)
+    chosen = {
+        case: operands for case, operands in cases(op, complete).items() if case[0] in samples
+    }
     programs = {
         (sample, mapping): mapped(harness.function(op, sample, device.backend), sample, mapping)
-        for sample, mapping in cases(op, complete)
+        for sample, mapping in chosen
     }
-    operands = list(cases(op, complete).values())
-    results = harness.run_each(("vmap", device.target, op), programs, operands, harness.UNOPTIMIZED)
+    operands = list(chosen.values())
+    results = harness.run_each(
+        ("vmap", device.backend, op), programs, operands, harness.UNOPTIMIZED
+    )
     harness.fail_on(
         (f"{case} at {index}", want.mismatch(result[index]))
         for case, result in zip(programs, results, strict=True)
@@ -96,7 +102,7 @@ def check_values(device, op, complete):
     )
 
 
-@on(DEVICES, "op", harness.EVERY_OP, lambda device, op: device.emulated and not device.leads)
+@on(DEVICES, "op", harness.EVERY_OP, is_spare_emulator)
 def test_vmap(device, op):
     check_values(device, op, complete=False)
 

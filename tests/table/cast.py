@@ -1,7 +1,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from tests.table.dtypes import FLOATS, INTEGERS, NEEDS_X64, REAL
+from tests.table.dtypes import FLOATS, HALVES, INTEGERS, NEEDS_X64, REAL
 from tests.table.records import Bad, Op, Sample
 from tests.table.strategies import shapes
 from tests.table.tensors import extremes, normal
@@ -17,6 +17,11 @@ def cast(x, dtype):
     # Python compares a float with an int exactly, which NumPy does not at 2**63.
     values = [0 if v != v else int(min(max(v, limits.min), limits.max)) for v in x.ravel().tolist()]
     return np.array(values, dtype).reshape(x.shape)
+
+
+def through_float32(x, dtype):
+    """XLA's own conversion to 16 bits rounds twice on some processors and once on others."""
+    return cast(cast(x, "float32") if dtype in HALVES else x, dtype)
 
 
 CAST = Op(
@@ -52,4 +57,5 @@ CAST = Op(
         st.sampled_from([dtype for dtype in REAL if dtype not in NEEDS_X64]),
     ),
     keeps_sign_of_zero=True,
+    also_right=through_float32,
 )

@@ -11,6 +11,7 @@ class Expected:
 
     def __init__(self, op, operands, params):
         self.value = op.evaluate(op.reference, operands, params)
+        self.other = op.evaluate(op.also_right, operands, params) if op.also_right else self.value
         self.dtype = next(iter(operands.values())).dtype if op.slack else self.value.dtype
         self.signed_zeros = op.keeps_sign_of_zero
         self.bound = 0.0
@@ -44,7 +45,7 @@ class Expected:
 
     def _is_right(self, result):
         got, want = widen(result), widen(self.value)
-        right = got == widen(self.value.astype(self.dtype))
+        right = (got == want) | (got == widen(self.other.astype(self.dtype)))
         right |= np.isfinite(want) & np.isfinite(got) & (np.abs(got - want) <= self.bound)
         right |= (got == 0) & (np.abs(want) < float(jnp.finfo(self.dtype).tiny))  # Flushed.
         if self.signed_zeros:

@@ -69,6 +69,8 @@ class Op:
     strategy: object  # Draws a Sample.
     apply: Callable = by_keyword
     keeps_sign_of_zero: bool = False
+    # A second reference that an exact op may match instead, element by element.
+    also_right: Callable | None = None
     # Whether an intermediate may be rounded to the operands' 16 bits: its size, like `slack`.
     narrow_slack: Callable | None = None
     # Float operands whose derivative is defined as zero.
