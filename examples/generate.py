@@ -24,15 +24,18 @@ def main() -> None:
     )
     args = parser.parse_args()
 
-    tokenizer = hub.load(args.model, "tokenizer.json", Tokenizer.from_file)
+    tokenizer = hub.load(
+        args.model, "tokenizer.json", lambda path: Tokenizer.from_file(path).compile()
+    )
     weights = hub.load(
         args.model, "model.safetensors", lambda path: gpt2.from_checkpoint(load_file(path))
     )
-    prompt = tokenizer.encode(args.prompt).ids
+    prompt = list(tokenizer.encode(args.prompt).ids)
     context = len(weights["wpe.weight"])
     if not prompt or not 1 <= args.tokens <= context - len(prompt):
         raise SystemExit(
-            f"the prompt and --tokens must each be at least 1 token and together at most {context}, got {len(prompt)} and {args.tokens}"
+            "the prompt and --tokens must each be at least 1 token "
+            f"and together at most {context}, got {len(prompt)} and {args.tokens}"
         )
 
     def run(ops: gpt2.Ops) -> tuple[list[int], float]:
@@ -46,7 +49,7 @@ def main() -> None:
     except jd.BackendError as error:
         raise SystemExit(str(error)) from None
     plain, plain_ms = run(gpt2.PLAIN)
-    print(tokenizer.decode(prompt + ours))
+    print(tokenizer.decode_tokens(prompt + ours))
     print(timing.describe_backend())
     print(f"jax_devops {our_ms:.0f} ms, plain JAX {plain_ms:.0f} ms")
     print(f"tokens equal plain JAX's: {ours == plain}")

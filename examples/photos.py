@@ -17,16 +17,19 @@ def cat() -> str:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):
-        # Pillow would clip 16-bit grey to 8 bits rather than scale it.
-        image = Image.fromarray(np.clip(np.rint(np.asarray(image) / 257), 0, 255).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):
+        # Pillow would clip deep grey to 8 bits rather than scale it.
+        grey = np.asarray(image, np.float64) * 255 / (1 if image.mode == "F" else 65535)
+        if not -0.5 <= grey.min() <= grey.max() <= 255.5:
+            raise ValueError("grey must lie within 16 bits, or within [0, 1] for floats")
+        image = Image.fromarray(np.clip(np.rint(grey), 0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
 def load(path: str) -> np.ndarray:
-    """The upright photo's centre as normalized `[224, 224, 3]`, or exits with a one-line message."""
+    """The upright centre as normalized `[224, 224, 3]`, or exits with a one-line message."""
     try:
         with Image.open(path) as stored:
             image = _to_rgb(ImageOps.exif_transpose(stored))

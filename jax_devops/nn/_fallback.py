@@ -13,14 +13,15 @@ def must_fall_back(function: str, lacking: Mapping[str, Any]) -> bool:
     used = [option for option, in_use in lacking.items() if in_use]
     if used:
         warnings.warn(
-            f"jax_devops.nn.{function} runs the original function: our kernels lack {' and '.join(used)}",
+            f"jax_devops.nn.{function} runs the original function: "
+            f"our kernels lack {' and '.join(used)}",
             stacklevel=3,
         )
     return bool(used)
 
 
 def names_algorithm(precision: Any) -> bool:
-    """Our kernels meet every `lax.Precision`, but a dot algorithm asks for particular arithmetic."""
+    """Our kernels meet every `lax.Precision`, but a dot algorithm fixes the arithmetic."""
     if isinstance(precision, str):
         return precision in lax.DotAlgorithmPreset.__members__ and precision != "DEFAULT"
     return isinstance(precision, (lax.DotAlgorithm, lax.DotAlgorithmPreset))

@@ -1,0 +1,164 @@
+"""FFI calls made without the Python layer: valid ones to start from, and what any call means."""
+
+import functools
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_devops as jd
+from jax_devops.backend.cpu import CPU
+from jax_devops.backend.targets import target_name
+from jax_devops.ops import (
+    activations,
+    attention_ops,
+    batch_norm,
+    border,
+    cast,
+    concat,
+    conv,
+    cross,
+    gemm,
+    im2col,
+    round,
+    softmax,
+)
+from jax_devops.ops.attention_plain import OPTIONAL, Form
+from jax_devops.ops.epilogue import ACTIVATIONS
+from jax_devops.ops.window import Window
+from tests.calls import CALLS
+
+
+@functools.cache
+def valid_calls():
+    """A KernelCall for each op that has a target, as the Python layer makes it."""
+    seen = {}
+
+    def record(call):
+        seen.setdefault(call.op, call)
+
+    jax.clear_caches()
+    with mock.patch.object(CPU, "refusal", record), jd.use_backend("cpu"), jax.enable_x64(False):
+        for call in CALLS:
+            jax.jit(call.with_gradients).trace(*call.operands(2)).lower(lowering_platforms=["cpu"])
+    return seen
+
+
+def random_operands(call, rng):
+    def make(x):
+        if jnp.issubdtype(x.dtype, jnp.inexact):
+            return rng.uniform(0.1, 3, x.shape).astype(x.dtype)
+        return rng.integers(-2, 8, x.shape).astype(x.dtype)
+
+    return [make(x) for x in call.operands]
+
+
+def run(backend, call, operands, **options):
+    workspace = [jax.ShapeDtypeStruct((64,), np.uint8)] if backend in ("hip", "cuda") else []
+    attributes = {
+        key: np.array(x, np.int64) if isinstance(x, tuple) else x
+        for key, x in call.attributes.items()
+    }
+    target = jax.ffi.ffi_call(target_name(backend, call.op), [*call.results, *workspace], **options)
+    results = jax.block_until_ready(jax.jit(lambda *xs: target(*xs, **attributes))(*operands))
+    return [np.asarray(x) for x in results[: len(call.results)]]
+
+
+def _window(a):
+    return Window(a["stride"], a["dilation"], a["padding"])
+
+
+def _geometry(a, x, w):
+    last = a["channels_last"]
+    image, kernel = (x.shape[-3:-1], w.shape[-4:-2]) if last else (x.shape[-2:], w.shape[-2:])
+    return conv.Geometry(last, a["groups"], _window(a), image, kernel)
+
+
+def _form(a):
+    return Form(
+        a["scale"],
+        a["causal"],
+        a["sequence_axis"],
+        tuple(name for name in OPTIONAL if a[f"has_{name}"]),
+    )
+
+
+def _attention_grad(xs, results, a):
+    """The kernel trusts lse and delta, which are random here."""
+    *inputs, dout, lse, delta = xs
+    plain = attention_ops.Plain(_form(a), *inputs)
+    p = plain.p * jnp.exp(plain.lse - lse)[..., None]
+    dout = jnp.moveaxis(dout, a["sequence_axis"], -2).astype(p.dtype)
+    ds = p * (dout @ plain.v.mT - delta[..., None])
+    rows = (a["scale"] * ds @ plain.k, a["scale"] * ds.mT @ plain.q, p.mT @ dout)
+    gradients = [jnp.moveaxis(x, -2, a["sequence_axis"]) for x in rows]
+    if a["has_dbias"]:
+        gradients.append(ds.sum(-2, keepdims=True) if results[3].shape[-2] == 1 else ds)
+    return gradients
+
+
+def _border_align_grad(xs, results, a):
+    dout, argmax, boxes = xs
+    dout = jnp.where((argmax >= 0) & (argmax <= a["pool_size"]), dout, 0)
+    return border.align_grad_op.plain(dout, argmax, boxes, image=results[0].shape[-2:], **a)
+
+
+def _gemm(xs, results, a):
+    params = {**a, "activation": ACTIVATIONS[a["activation"]]}
+    del params["has_c"]
+    return gemm.gemm_op.plain(*xs, summed=(), **params)
+
+
+def _columns(op, image):
+    return lambda xs, ys, a: op.plain(
+        *xs, image=image(xs, ys).shape[-2:], kernel_size=a["kernel_size"], window=_window(a)
+    )
+
+
+def _as_is(op, **params):
+    return lambda xs, ys, a: op.plain(*xs, **params, **a)
+
+
+# op -> (operands, result types, attributes) -> results
+MEANINGS = {
+    "relu": _as_is(activations.relu_op),
+    "leaky_relu": _as_is(activations.leaky_relu_op),
+    "celu": _as_is(activations.celu_op),
+    "round": lambda xs, ys, a: [round.round(*xs, a["decimals"], backend="xla")],
+    "cast": lambda xs, ys, a: cast.cast_op.plain(*xs, dtype=ys[0].dtype),
+    "softmax": _as_is(softmax.softmax_op),
+    "softmax_grad": _as_is(softmax.softmax_grad_op),
+    "cross": _as_is(cross.cross_op),
+    "concat": _as_is(concat.concat_op),
+    "batch_norm": _as_is(batch_norm.batch_norm_op),
+    "gemm": _gemm,
+    "conv": lambda xs, ys, a: conv.conv_op.plain(
+        *xs,
+        geometry=_geometry(a, *xs[:2]),
+        has_bias=a["has_bias"],
+        activation=ACTIVATIONS[a["activation"]],
+    ),
+    "conv_input_grad": lambda xs, ys, a: conv.input_grad_op.plain(
+        *xs, geometry=_geometry(a, ys[0], xs[1])
+    ),
+    "conv_weight_grad": lambda xs, ys, a: conv.weight_grad_op.plain(
+        *xs, geometry=_geometry(a, xs[0], ys[0]), summed=()
+    ),
+    "attention": lambda xs, ys, a: attention_ops.attention_op.plain(*xs, form=_form(a))[:1],
+    "attention_grad": _attention_grad,
+    "im2col": _columns(im2col.im2col_op, lambda xs, ys: xs[0]),
+    "col2im": _columns(im2col.col2im_op, lambda xs, ys: ys[0]),
+    "border_sample": lambda xs, ys, a: border.sample_op.plain(*xs, image=xs[0].shape[-3:-1], **a),
+    "border_sample_grad": lambda xs, ys, a: border.sample_grad_op.plain(
+        *xs, image=ys[0].shape[-3:-1], **a
+    ),
+    "border_align": lambda xs, ys, a: border.align_op.plain(*xs, image=xs[0].shape[-2:], **a)[:1],
+    "border_align_grad": _border_align_grad,
+}
+
+
+def meaning(call, operands):
+    """The leading results of a call that its handler accepted."""
+    results = jax.jit(lambda *xs: MEANINGS[call.op](xs, call.results, call.attributes))(*operands)
+    return [np.broadcast_to(x, y.shape) for x, y in zip(results, call.results, strict=False)]
