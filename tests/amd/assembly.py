@@ -1,6 +1,7 @@
 """The kernels that the build holds, and what the compiler says about each."""
 
 import functools
+import math
 import re
 from typing import NamedTuple
 
@@ -47,3 +48,15 @@ def kernels(architecture):
                 numbers = [*(fields[key] for key in keys), occupancy[fields["name"]]]
                 found[fields["name"]] = Resources(stem.name, *map(int, numbers))
     return found
+
+
+def occupancy(architecture, launch):
+    """Waves on each SIMD, given also the LDS of the launch, which the compiler cannot know."""
+    used = kernels(architecture)[launch.kernel]
+    if not launch.dynamic_lds:
+        return used.occupancy
+    # Four SIMDs share the LDS of a compute unit, or on RDNA that of a pair of them.
+    lanes, kilobytes = (64, 64) if architecture.startswith("gfx9") else (32, 128)
+    capacity = 1024 * (160 if architecture == "gfx950" else kilobytes)
+    waves = capacity // (used.lds + launch.dynamic_lds) * math.ceil(math.prod(launch.block) / lanes)
+    return min(used.occupancy, math.ceil(waves / 4))

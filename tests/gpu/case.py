@@ -67,7 +67,7 @@ class Case:
         return self.name
 
     @functools.cached_property
-    def _arrays(self):
+    def arrays(self):
         """By position among the leaves of the arguments."""
         rng = np.random.default_rng(0)
         leaves = [leaf.draw(rng) if isinstance(leaf, Lazy) else leaf for leaf in self._leaves]
@@ -88,11 +88,11 @@ class Case:
 
     def run(self, backend):
         with jax.enable_x64(True):
-            return jax.device_get(self._compiled(backend, self._arrays))
+            return jax.device_get(self._compiled(backend, self.arrays))
 
     @functools.cached_property
     def _expected(self):
-        arrays = self._arrays if self.tol == 0 else jax.tree.map(_widen, self._arrays)
+        arrays = self.arrays if self.tol == 0 else jax.tree.map(_widen, self.arrays)
         with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
             return jax.device_get(self._compiled("xla", arrays))
 

@@ -1,0 +1,61 @@
+"""Sums up what the emulator counted while a call ran."""
+
+import collections
+import re
+
+from tests import amd
+
+# The first that matches an instruction is its kind.
+KINDS = {
+    "matrix": r"v_mfma|v_wmma",
+    "vector": r"v_",
+    "LDS": r"ds_",
+    "memory": r"global_|flat_|scratch_|s_load",
+    "scalar": r"s_",
+}
+_MULTIPLY = re.compile(r"v_(mfma|wmma|(pk_|dual_)?fma|dot)")
+
+
+def measure(case, architecture):
+    """The case's results and its launches, with their profiles."""
+    with amd.activate(architecture), amd.launches(profile=True) as launches:
+        results = case.run("hip")
+    return results, launches
+
+
+def lines(launches):
+    return [line for launch in launches for line in launch.profile]
+
+
+def global_bytes(launches):
+    return sum(line.bytes_read + line.bytes_written for line in lines(launches))
+
+
+def matrix_flops(launches):
+    return sum(line.flops for line in lines(launches))
+
+
+def main_loop(launch):
+    """The lines that run at least half as often as the most frequent multiplication.
+
+    Matrix instructions go before other multiplications. Loads run once more than the products that
+    they feed, and tiles at an edge skip some of either, hence the half.
+    """
+    matrix = [line for line in launch.profile if line.flops]
+    products = matrix or [line for line in launch.profile if _MULTIPLY.match(line.text)]
+    most = max((line.executions for line in products), default=None)
+    return [line for line in launch.profile if most and 2 * line.executions >= most]
+
+
+def conflict_ways(lines):
+    """The worst bank conflict: 1 if there is none, and 0 if LDS is not used."""
+    return max((line.conflict_ways for line in lines), default=0)
+
+
+def mix(lines):
+    """How many instructions of each kind ran."""
+    counts = collections.Counter(dict.fromkeys(KINDS, 0))
+    for line in lines:
+        kind = next(kind for kind, pattern in KINDS.items() if re.match(pattern, line.text))
+        counts[kind] += line.executions
+    return counts

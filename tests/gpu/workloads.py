@@ -1,0 +1,109 @@
+"""Typical calls, scaled to the emulator's four compute units, and the limits that they keep."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+import jax_devops as jd
+from tests.gpu.case import Case, integers, normal
+
+# Global bytes over those of the operands and results.
+MOST_TRAFFIC = 1.05
+LEAST_FLOP_PER_BYTE = 60
+MOST_CONFLICT_WAYS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    case: Case
+    dtype: str
+    flops: int = 0  # Of its matrix products.
+    streams: bool = False  # Whether it must touch each byte once.
+    dense: bool = False  # Whether it must reach LEAST_FLOP_PER_BYTE.
+
+    def __repr__(self):
+        return self.case.name
+
+    def least_bytes(self, results):
+        return sum(x.nbytes for x in jax.tree.leaves((self.case.arrays, results)))
+
+
+def has_matrix_unit(architecture, dtype):
+    if architecture.startswith("gfx9"):
+        return True
+    return not architecture.startswith("gfx10") and jnp.dtype(dtype).itemsize == 2
+
+
+def _label(op, dtype, *details):
+    parts = ("x".join(map(str, x)) if isinstance(x, tuple) else x for x in details)
+    return " ".join([op, dtype, *parts])
+
+
+def _memory_bound(dtype):
+    def workload(op, shape, *args, streams=True, **kwargs):
+        axis = [f"axis {kwargs['axis']}"] if "axis" in kwargs else []
+        name = _label(op, dtype, shape, *axis)
+        case = Case(name, getattr(jd, op), normal(shape, dtype), *args, **kwargs)
+        return Workload(case, dtype, streams=streams)
+
+    for op, *args in [("relu",), ("leaky_relu",), ("celu",), ("round", 1), ("cast", "float16")]:
+        yield workload(op, (50001,), *args)
+    for shape, axis in [((2, 16, 56, 56), 1), ((8, 256, 7, 7), 1), ((2, 28, 28, 128), 3)]:
+        yield workload("batch_norm", shape, *[integers(shape[axis], dtype, 1, 9)] * 4, axis=axis)
+    for shape in [(4096, 10), (256, 128), (64, 1000), (16, 4096)]:
+        yield workload("softmax", shape)
+    yield workload("softmax", (4, 50000), streams=False)
+    yield workload("im2col", (1, 8, 56, 56), 3, padding=1, streams=False)
+
+
+def _gemm(dtype, m, n, k, transposes="nn", dense=False):
+    trans_a, trans_b = (letter == "t" for letter in transposes)
+    a, b = (
+        normal((k, m) if trans_a else (m, k), dtype),
+        normal((n, k) if trans_b else (k, n), dtype),
+    )
+    name = _label("gemm", dtype, (m, n, k), transposes)
+    case = Case(name, jd.gemm, a, b, trans_a=trans_a, trans_b=trans_b)
+    return Workload(case, dtype, 2 * m * n * k, dense=dense)
+
+
+def _conv(dtype, layout, filters, grad=False, images=2, size=16, channels=32):
+    last = layout == "NHWC"
+    x = (images, size, size, channels) if last else (images, channels, size, size)
+    w = (3, 3, channels, filters) if last else (filters, channels, 3, 3)
+    name = _label("conv and gradients" if grad else "conv", dtype, layout, x, w)
+    arrays = normal(x, dtype), normal(w, dtype)
+    case = Case(name, jd.conv, *arrays, padding=1, layout=layout, grad=grad)
+    return Workload(case, dtype, (6 if grad else 2) * images * size**2 * 9 * channels * filters)
+
+
+def _attention(dtype, queries, keys, head_dim, grad=False):
+    q, k = normal((queries, head_dim), dtype), normal((keys, head_dim), dtype)
+    name = _label(
+        "attention and gradients" if grad else "attention", dtype, (queries, keys, head_dim)
+    )
+    flops = (12 if grad else 4) * queries * keys * head_dim
+    return Workload(Case(name, jd.attention, q, k, k, grad=grad), dtype, flops)
+
+
+def _products(dtype):
+    for transposes in ("nn", "tt"):
+        yield _gemm(dtype, 512, 256, 1024, transposes, dense=dtype != "float32")
+        yield _gemm(dtype, 128, 128, 512, transposes)
+        yield _gemm(dtype, 16, 512, 512, transposes)
+    for layout in ("NHWC", "NCHW"):
+        yield _conv(dtype, layout, 256)
+        yield _conv(dtype, layout, 64, grad=True)
+    for head_dim in (64, 128, 256):
+        yield _attention(dtype, 256, 256, head_dim, grad=True)
+    yield _attention(dtype, 1, 2048, 128)
+
+
+MEMORY_BOUND = [*_memory_bound("bfloat16"), *_memory_bound("float32")]
+PRODUCTS = [
+    *_products("bfloat16"),
+    *_products("float32"),
+    _gemm("float16", 512, 256, 1024, "nt", dense=True),
+    _attention("float16", 256, 256, 64),
+]
