@@ -53,7 +53,7 @@ def products(architecture: str, only: str) -> Rows:
         if not re.search(only, workload.case.name):
             continue
         _, launches = profile.measure(workload.case, architecture)
-        loops = [line for launch in launches for line in profile.main_loop(launch)]
+        loops = [line for launch in launches for line in profile.main_loops(launch)]
         yield (
             workload.case.name,
             ", ".join(dict.fromkeys(launch.kernel for launch in launches)),

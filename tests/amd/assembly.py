@@ -60,3 +60,24 @@ def occupancy(architecture, launch):
     capacity = 1024 * (160 if architecture == "gfx950" else kilobytes)
     waves = capacity // (used.lds + launch.dynamic_lds) * math.ceil(math.prod(launch.block) / lanes)
     return min(used.occupancy, math.ceil(waves / 4))
+
+
+@functools.cache
+def outer_loops(architecture, module):
+    """Maps the number of each line in a loop to the header of its outermost loop.
+
+    The compiler's comments on each block say which loops it is in.
+    """
+    text = (LIBRARY_BUILD / "gpu" / architecture / f"{module}.s").read_text()
+    parents, innermost, block, loop = {}, {}, None, None
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.startswith((".L", "; %bb")):
+            block, loop = line.partition(":")[0].removeprefix(".L"), None
+        if "Loop" in line:
+            if found := re.search(r"Parent Loop (\w+) Depth=1\b", line):
+                parents[block] = found[1]
+            elif found := re.search(r"in Loop: Header=(\w+)|Loop Header", line):
+                loop = found[1] or block
+        if loop:
+            innermost[number] = loop
+    return {number: parents.get(loop, loop) for number, loop in innermost.items()}

@@ -4,6 +4,7 @@ import collections
 import re
 
 from tests import amd
+from tests.amd import assembly
 
 # The first that matches an instruction is its kind.
 KINDS = {
@@ -13,7 +14,7 @@ KINDS = {
     "memory": r"global_|flat_|scratch_|s_load",
     "scalar": r"s_",
 }
-_MULTIPLY = re.compile(r"v_(mfma|wmma|(pk_|dual_)?fma|dot)")
+_MULTIPLY = re.compile(r"v_((pk_|dual_)?fma|dot)")
 
 
 def measure(case, architecture):
@@ -35,16 +36,15 @@ def matrix_flops(launches):
     return sum(line.flops for line in lines(launches))
 
 
-def main_loop(launch):
-    """The lines that run at least half as often as the most frequent multiplication.
-
-    Matrix instructions go before other multiplications. Loads run once more than the products that
-    they feed, and tiles at an edge skip some of either, hence the half.
-    """
-    matrix = [line for line in launch.profile if line.flops]
-    products = matrix or [line for line in launch.profile if _MULTIPLY.match(line.text)]
-    most = max((line.executions for line in products), default=None)
-    return [line for line in launch.profile if most and 2 * line.executions >= most]
+def main_loops(launch):
+    """The lines of the outermost loops that multiply: with matrix instructions, if any does."""
+    architecture = amd.ARCHITECTURES[launch.device]
+    loops = assembly.outer_loops(architecture, assembly.kernels(architecture)[launch.kernel].module)
+    looping = [line for line in launch.profile if line.number in loops]
+    matrix = [line for line in looping if line.flops]
+    products = matrix or [line for line in looping if _MULTIPLY.match(line.text)]
+    main = {loops[line.number] for line in products}
+    return [line for line in looping if loops[line.number] in main]
 
 
 def conflict_ways(lines):

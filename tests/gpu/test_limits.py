@@ -45,7 +45,7 @@ def test_products_use_matrix_units_and_feed_them_well(workload, architecture):
     conflicts = [
         f"{line.conflict_ways}-way in {launch.kernel}, line {line.number}: {line.text}"
         for launch in launches
-        for line in profile.main_loop(launch)
+        for line in profile.main_loops(launch)
         if line.conflict_ways > workloads.MOST_CONFLICT_WAYS
     ]
     assert not conflicts, "\n".join(conflicts)

@@ -89,8 +89,8 @@ def _attention(dtype, queries, keys, head_dim, grad=False):
 
 def _products(dtype):
     for transposes in ("nn", "tt"):
-        yield _gemm(dtype, 512, 256, 1024, transposes, dense=dtype != "float32")
-        yield _gemm(dtype, 128, 128, 512, transposes)
+        yield _gemm(dtype, 512, 512, 1024, transposes, dense=dtype != "float32")
+        yield _gemm(dtype, 256, 256, 512, transposes)
         yield _gemm(dtype, 16, 512, 512, transposes)
     for layout in ("NHWC", "NCHW"):
         yield _conv(dtype, layout, 256)
@@ -104,6 +104,6 @@ MEMORY_BOUND = [*_memory_bound("bfloat16"), *_memory_bound("float32")]
 PRODUCTS = [
     *_products("bfloat16"),
     *_products("float32"),
-    _gemm("float16", 512, 256, 1024, "nt", dense=True),
+    _gemm("float16", 512, 512, 1024, "nt", dense=True),
     _attention("float16", 256, 256, 64),
 ]
