@@ -40,9 +40,15 @@ struct Divisor {
     return (static_cast<uint32_t>(uint64_t{n} * multiplier >> 32) + n) >> shift;
   }
   JAX_DEVOPS_INLINE uint32_t Remainder(uint32_t n) const { return n - Quotient(n) * value; }
+  // Splits the fastest axis off a flat index: returns the remainder, and leaves the quotient.
+  JAX_DEVOPS_INLINE uint32_t Peel(uint32_t& n) const {
+    const uint32_t whole = n;
+    n = Quotient(whole);
+    return whole - n * value;
+  }
 };
 
-// The same for a divisor of at least 1 and dividends below 2^63.
+// The same for a divisor of at least 1 and dividends up to 2^63.
 struct WideDivisor {
   uint64_t value = 1, multiplier = 1;
   uint32_t shift = 0;
@@ -59,6 +65,11 @@ struct WideDivisor {
     return (static_cast<uint64_t>(__uint128_t{bits} * multiplier >> 64) + bits) >> shift;
   }
   JAX_DEVOPS_INLINE int64_t Remainder(int64_t n) const { return n - Quotient(n) * value; }
+  JAX_DEVOPS_INLINE int64_t Peel(int64_t& n) const {
+    const int64_t whole = n;
+    n = Quotient(whole);
+    return whole - n * value;
+  }
 };
 
 }  // namespace jax_devops::gpu

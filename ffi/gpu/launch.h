@@ -11,7 +11,22 @@ template <class Op>
 void Run(const Op&, const Stream&) = delete;
 
 // Ops that memory bandwidth bounds.
+void Run(const ops::Relu& op, const Stream& stream);
 void Run(const ops::LeakyRelu& op, const Stream& stream);
+void Run(const ops::Celu& op, const Stream& stream);
+void Run(const ops::Round& op, const Stream& stream);
+void Run(const ops::Cast& op, const Stream& stream);
+void Run(const ops::Softmax& op, const Stream& stream);
+void Run(const ops::SoftmaxGrad& op, const Stream& stream);
+void Run(const ops::Cross& op, const Stream& stream);
+void Run(const ops::Concat& op, const Stream& stream);
+void Run(const ops::BatchNorm& op, const Stream& stream);
+void Run(const ops::Im2col& op, const Stream& stream);
+void Run(const ops::Col2im& op, const Stream& stream);
+void Run(const ops::BorderSample& op, const Stream& stream);
+void Run(const ops::BorderSampleGrad& op, const Stream& stream);
+void Run(const ops::BorderAlign& op, const Stream& stream);
+void Run(const ops::BorderAlignGrad& op, const Stream& stream);
 
 // Matrix products and convolutions.
 void Run(const ops::Gemm& op, const Stream& stream);

@@ -1,25 +1,92 @@
 """The GPU kernels, on AMD and on NVIDIA."""
 
+from collections.abc import Callable
+
 import jax
 
+from jax_devops import _native
+from jax_devops.backend import gpu_products
 from jax_devops.backend.base import Backend, KernelCall
-from jax_devops.backend.gpu_products import WORKSPACE
+
+
+def _softmax_workspace(call: KernelCall) -> int:
+    """Room for the partial sums of long lines, which are cut up if they are few."""
+    is_long = call.operands[0].shape[call.attributes["axis"]] > 256
+    return 256 * 1024 if is_long else 0
+
+
+# The bytes of device memory that an op's launcher may use. It is right with any size, 0 too.
+WORKSPACE: dict[str, Callable[[KernelCall], int]] = {
+    "softmax": _softmax_workspace,
+    "softmax_grad": _softmax_workspace,
+    **gpu_products.WORKSPACE,
+}
 
 
 class Gpu(Backend):
-    def __init__(self, name: str, platform: str, is_default: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        platform: str,
+        describe: Callable[[], dict[str, str]],
+        plugin: str,
+        is_default: bool,
+    ) -> None:
         self.name, self.platform, self.is_default = name, platform, is_default
+        self._describe, self._plugin = describe, plugin
+
+    def _devices(self) -> list[jax.Device]:
+        """Asking for them has JAX's plugin load the vendor's library, which we borrow."""
+        try:
+            return jax.local_devices(backend=self.platform)
+        except RuntimeError:
+            return []
+
+    def facts(self) -> dict[str, str]:
+        self._devices()
+        return self._describe()
 
     def unavailable(self) -> str | None:
-        try:
-            jax.devices(self.platform)
-        except RuntimeError:
-            return f"JAX has no {self.platform} device"
-        return None
+        if not self._devices():
+            reason = f"JAX has no {self.platform} device"
+            facts = self._describe()
+            if "library" in facts and "error" in facts:
+                return f"{reason} ({facts['error']})"
+            return f"{reason}; on a machine with one, {self._plugin}"
+        return self._lacks()
+
+    def refusal(self, call: KernelCall) -> str | None:
+        # Without a device, this is being lowered for another machine, whose GPU is not known.
+        return self._lacks() if self._devices() else None
 
     def workspace(self, call: KernelCall) -> int:
         return WORKSPACE[call.op](call) if call.op in WORKSPACE else 0
 
+    def _lacks(self) -> str | None:
+        """What keeps the kernels from this machine's GPUs."""
+        facts = self._describe()
+        if "error" in facts:
+            return facts["error"]
+        # A GPU that JAX was told to leave alone, such as a processor's own, does not count.
+        ordinals = [device.local_hardware_id for device in self._devices()]
+        missing = sorted(
+            {
+                facts[f"device {ordinal} architecture"]
+                for ordinal in ordinals
+                if facts.get(f"device {ordinal} code") == ""
+            }
+        )
+        if not missing:
+            return None
+        if self.name == "cuda" and facts["built_for"]:
+            return f"its kernels need {facts['built_for']} or later, not {', '.join(missing)}"
+        return (
+            f"this build has kernels for {facts['built_for'] or 'no GPU'}, not for "
+            f"{', '.join(missing)}; build them with `pip install --force-reinstall --no-deps . "
+            f"-C cmake.define.JAX_DEVOPS_{self.name.upper()}_ARCHS={','.join(missing)}` in "
+            "the source of jax-devops"
+        )
 
-HIP = Gpu("hip", "rocm", is_default=True)
-CUDA = Gpu("cuda", "cuda", is_default=False)
+
+HIP = Gpu("hip", "rocm", _native.describe_hip, "install jax-devops[rocm7]", is_default=True)
+CUDA = Gpu("cuda", "cuda", _native.describe_cuda, "install jax-devops[cuda13]", is_default=False)

@@ -8,6 +8,9 @@
 
 namespace jax_devops::gpu {
 
+// The same for the sizes of elements that are only moved.
+#define JAX_DEVOPS_FOR_EACH_SIZE(X) X(1) X(2) X(4) X(8) X(16)
+
 template <class A, class B>
 inline constexpr bool kSame = __is_same(A, B);
 
@@ -44,16 +47,19 @@ struct Bits<1> {
   using Type = uint8_t;
 };
 
+template <int kBytes>
+using Word = typename Bits<kBytes>::Type;
+
 // `from` and `to` must be aligned like the pack.
 template <int N, class T>
 JAX_DEVOPS_DEVICE Pack<T, N> LoadPack(const T* from) {
-  using Raw [[gnu::aligned(alignof(Pack<T, N>))]] = typename Bits<sizeof(T) * N>::Type;
+  using Raw [[gnu::aligned(alignof(Pack<T, N>))]] = Word<sizeof(T) * N>;
   return __builtin_bit_cast(Pack<T, N>, *reinterpret_cast<const Raw*>(from));
 }
 
 template <int N, class T>
 JAX_DEVOPS_DEVICE void StorePack(T* to, Pack<T, N> pack) {
-  using Raw [[gnu::aligned(alignof(Pack<T, N>))]] = typename Bits<sizeof(T) * N>::Type;
+  using Raw [[gnu::aligned(alignof(Pack<T, N>))]] = Word<sizeof(T) * N>;
   *reinterpret_cast<Raw*>(to) = __builtin_bit_cast(Raw, pack);
 }
 

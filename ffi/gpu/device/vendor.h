@@ -22,6 +22,14 @@
 
 namespace jax_devops::gpu {
 
+using i8 = int8_t;
+using i16 = int16_t;
+using i32 = int32_t;
+using i64 = int64_t;
+using u8 = uint8_t;
+using u16 = uint16_t;
+using u32 = uint32_t;
+using u64 = uint64_t;
 using f16 = _Float16;
 using bf16 = __bf16;
 using f32 = float;
