@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import functools
-import importlib.util
 from collections.abc import Callable
 
 import jax
 import pytest
 
 from jax_devops import _native
+from tests import amd, cann
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,21 +62,11 @@ def _real_gpus():
             yield Device(backend, backend, platform=platform)
 
 
-def _emulators():
-    if importlib.util.find_spec("tests.amd"):
-        from tests import amd
-
-        yield from _family("hip", amd.ARCHITECTURES, amd.activate, "gfx942", emulated=True)
-    if importlib.util.find_spec("tests.cann"):
-        from tests import cann
-
-        yield from _family("ascend", list(cann.CHIPS), cann.activate, "Ascend910B", emulated=True)
-
-
 DEVICES = [
     Device("xla", "xla"),
     *_family("cpu", _native.supported_cpu_isas(), instruction_set),
-    *_emulators(),
+    *_family("hip", amd.ARCHITECTURES, amd.activate, "gfx942", emulated=True),
+    *_family("ascend", list(cann.CHIPS), cann.activate, "Ascend910B", emulated=True),
     *_real_gpus(),
 ]
 LEADERS = [device for device in DEVICES if device.leads]

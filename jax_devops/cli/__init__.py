@@ -7,9 +7,8 @@ import re
 import sys
 from collections.abc import Sequence
 
-from jax_devops.backend.choice import BACKENDS
-
 from jax_devops import __version__, shapes
+from jax_devops.backend.choice import BACKENDS
 from jax_devops.cli import bench, check, info
 from jax_devops.cli.check_cases import ALL
 from jax_devops.cli.output import UsageError

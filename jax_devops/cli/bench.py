@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax_devops.backend.base import BackendError
 
+from jax_devops.backend.base import BackendError
 from jax_devops.cli import contenders, workloads
 from jax_devops.cli.cases import Case, select
 from jax_devops.cli.contenders import OURS

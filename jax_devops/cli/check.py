@@ -10,10 +10,18 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax_devops.backend.base import BackendError
 
+from jax_devops.backend.base import BackendError
 from jax_devops.cli.cases import Case, select
-from jax_devops.cli.check_cases import ALL, FLOATS, LARGE, SMALL, in_every_dtype, in_floats
+from jax_devops.cli.check_cases import (
+    ALL,
+    FLOATS,
+    LARGE,
+    SMALL,
+    abbreviate,
+    in_every_dtype,
+    in_floats,
+)
 from jax_devops.cli.compare import mismatch, tolerance
 from jax_devops.cli.info import describe_device, device_of
 from jax_devops.cli.output import first_line, progress, table
@@ -112,12 +120,6 @@ def collect(backend: str, options: argparse.Namespace) -> dict[str, Any]:
     return {"backend": backend, "device": device, "passed": passed, "cases": outcomes}
 
 
-def _abbreviate(dtype: str) -> str:
-    for word, letter in (("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c")):
-        dtype = dtype.replace(word, letter)
-    return dtype
-
-
 def render(run: dict[str, Any]) -> str:
     cases = run["cases"]
 
@@ -126,7 +128,7 @@ def render(run: dict[str, Any]) -> str:
         return next((status for status in _STATUSES if status in found), "")
 
     dtypes = [dtype for dtype in ALL if any(case["dtype"] == dtype for case in cases)]
-    rows = [["op", *map(_abbreviate, dtypes)]]
+    rows = [["op", *map(abbreviate, dtypes)]]
     rows += [[op, *(cell(op, d) for d in dtypes)] for op in dict.fromkeys(c["op"] for c in cases)]
     notes = [f"{c['status']}: {c['case']}: {c['detail']}" for c in cases if c["status"] != "ok"]
     counts = {status: sum(case["status"] == status for case in cases) for status in _STATUSES}

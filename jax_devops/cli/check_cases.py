@@ -1,5 +1,7 @@
 """What `check` runs: each case in every dtype of its op."""
 
+import re
+
 from jax_devops.cli.cases import (
     Case,
     Operand,
@@ -89,3 +91,8 @@ def in_every_dtype(cases: list[Case]) -> list[Case]:
 
 def in_floats(cases: list[Case]) -> list[Case]:
     return [case.using(dtype=dtype) for case in cases for dtype in FLOATS]
+
+
+def abbreviate(dtype: str) -> str:
+    """bfloat16 to bf16, uint8 to u8."""
+    return re.sub(r"(loat|(?<=u)int|nt|omplex)(?=\d)", "", dtype)

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jaxlib
 import numpy as np
-from jax_devops.backend.choice import BACKENDS
 
 from jax_devops import __version__, _native
+from jax_devops.backend.choice import BACKENDS
 
 
 def processor() -> str:

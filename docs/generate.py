@@ -1,0 +1,161 @@
+"""Writes the pages that come from the code: `python -m docs.generate`."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import jax_devops as jd
+from jax_devops.backend.ascend import Ascend
+from jax_devops.backend.choice import BACKENDS
+from jax_devops.cli.cases import Case
+from jax_devops.cli.check_cases import INTEGERS, SMALL, abbreviate, in_every_dtype
+
+FOLDER = Path(__file__).resolve().parent
+NOTICE = "<!-- Written by `python -m docs.generate`. Change the code, not this page. -->"
+
+
+def _table(rows: list[list[str]]) -> str:
+    lines = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _signature(name: str, function: Callable[..., Any]) -> str:
+    empty = inspect.Parameter.empty
+    bare = [p.replace(annotation=empty) for p in inspect.signature(function).parameters.values()]
+    return name + str(inspect.Signature(bare)).replace("'", '"')
+
+
+def _entry(name: str, function: Callable[..., Any]) -> str:
+    text, prompt, example = inspect.cleandoc(function.__doc__ or "").partition(">>>")
+    parts = [f"### {name}", f"`jd.{_signature(name, function)}`", text.strip()]
+    return "\n\n".join(parts + [f"```pycon\n{prompt}{example}\n```"] * bool(prompt))
+
+
+def ops_page() -> str:
+    sections = {
+        "Ops": {name: getattr(jd, name) for name in jd.shapes.__all__},
+        "Drop-ins": {f"nn.{name}": getattr(jd.nn, name) for name in jd.nn.__all__},
+        "Back ends and export": {
+            name: getattr(jd, name) for name in ("backends", "use_backend", "export_checks")
+        },
+    }
+    links = (f"[{name}](#{name.replace('.', '')})" for each in sections.values() for name in each)
+    parts = [
+        NOTICE,
+        "# Op reference",
+        " · ".join(links),
+        "The examples follow `import jax`, `import jax.numpy as jnp` and `import jax_devops as jd`.\n"
+        "[support.md](support.md) lists each op's dtypes by back end.",
+        "## Rules for all ops",
+        _RULES,
+    ]
+    for title, functions in sections.items():
+        parts += [f"## {title}", *(_entry(*item) for item in functions.items())]
+    parts += ["## jd.shapes", inspect.cleandoc(jd.shapes.__doc__ or "")]
+    return "\n\n".join(parts) + "\n"
+
+
+_RULES = """\
+- Every op works eagerly and under `jit`, `vmap` and differentiation. Shapes and axes are per example.
+- Operands are JAX arrays, NumPy arrays or Python scalars, of one dtype unless the op says otherwise.
+  Other parameters are static, except attention's `q_offset` and `kv_length`.
+- 16-bit floats are computed in float32, and float32 stays float32. Subnormals may flush to zero.
+- Bad input fails at trace time: `TypeError` for a dtype or a kind of argument, `ValueError` for a
+  shape or a value.
+- `backend=` wins over `jd.use_backend`, then `JAX_DEVOPS_BACKEND`, then the platform. A back end
+  that was named raises `jd.BackendError` rather than fall back."""
+
+_CHIP = "Ascend910B"
+_COLUMNS = {**BACKENDS, "ascend": Ascend(_CHIP)}
+
+
+def _runs(case: Case, backend: Any) -> bool:
+    try:
+        jax.eval_shape(lambda arrays: case.run(arrays, backend=backend), case.arrays())
+    except jd.BackendError:
+        return False
+    return True
+
+
+def _names(dtypes: Iterable[str]) -> str:
+    return " ".join(map(abbreviate, " ".join(dtypes).replace(" ".join(INTEGERS), "ints").split()))
+
+
+def _dtype_row(op: str) -> list[str]:
+    cases = in_every_dtype([next(case for case in SMALL if case.op == op)])
+    row = [f"`{op}`", _names(case.dtype for case in cases)]
+    for backend in _COLUMNS.values():
+        lacking = [case.dtype for case in cases if not _runs(case, backend)]
+        row.append(f"all but {_names(lacking)}" if lacking else "all")
+    return row
+
+
+def _kernels(function: Callable[..., Any], arrays: Any, platform: str | None) -> set[str]:
+    lowered = jax.jit(function).trace(arrays).lower(lowering_platforms=(platform or "cpu",))
+    return set(re.findall(r"custom_call @jax_devops_[a-z]+_(\w+)", lowered.as_text()))
+
+
+def _gradient_cell(case: Case, backend: Any) -> str:
+    def pull_back(arrays: Any) -> Any:
+        result, transposed = jax.vjp(lambda x: case.run(x, backend=backend), arrays)
+        # Only what the cotangent passes through belongs to the reverse pass.
+        return transposed, result
+
+    transposed, result = jax.eval_shape(pull_back, case.arrays())
+    kernels = _kernels(lambda both: both[0](both[1]), (transposed, result), backend.platform)
+    return ", ".join(f"`{name}`" for name in sorted(kernels)) or "plain JAX"
+
+
+def _gradient_row(op: str) -> list[str]:
+    case = next(case for case in SMALL if case.op == op)
+    return [f"`{op}`", *(_gradient_cell(case, b) for b in _COLUMNS.values() if b.name != "xla")]
+
+
+def _verification() -> list[list[str]]:
+    cuda = "No: compiled, and accepted by `ptxas`"
+    if BACKENDS["cuda"].is_default:  # It becomes so only after passing on a GPU.
+        cuda = "Yes: `jax-devops check` on an H100"
+    return [
+        ["Back end", "Run on hardware", "The test suite runs"],
+        ["`cpu`", "Yes", "each instruction set that the machine has"],
+        ["`hip`", "No", "the kernels' assembly, on an emulator of each architecture"],
+        ["`cuda`", cuda, "on an NVIDIA GPU, if JAX has one"],
+        ["`ascend`", "No", "our host code, against a stand-in for each chip's CANN"],
+        ["`xla`", "Yes, on the CPU", "on the CPU"],
+    ]
+
+
+def support_page() -> str:
+    names = [f"`{name}`" for name in _COLUMNS]
+    with jax.enable_x64(True):
+        dtypes = [["Op", "Dtypes", *names], *map(_dtype_row, jd.shapes.__all__)]
+    gradients = [["Op", *names[:-1]], *map(_gradient_row, jd.shapes.__all__)]
+    parts = [
+        NOTICE,
+        "# What runs where",
+        "## Dtypes",
+        f"`ints` are the eight integer types of 8 to 64 bits. `ascend` is shown for the {_CHIP};\n"
+        "[ascend.md](ascend.md) has the other chips, and limits on shapes.",
+        _table(dtypes),
+        "## Gradients",
+        "The kernels that each op's first-order reverse pass calls, in float32. Whatever else it\n"
+        "needs runs as plain JAX.",
+        _table(gradients),
+        "## How each back end was verified",
+        "The test suite compares every op and dtype above with a NumPy reference in float64.\n"
+        "An emulator shows neither timing nor every race, and a stand-in knows only what the vendor\n"
+        "documents. [`jax-devops check`](cli.md) repeats the comparison on your own hardware.",
+        _table(_verification()),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+PAGES = {"ops.md": ops_page, "support.md": support_page}
+
+if __name__ == "__main__":
+    for page, write in PAGES.items():
+        (FOLDER / page).write_text(write())

@@ -1,0 +1,180 @@
+"""The jax-devops command, and the benchmarks that build on it."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import pytest
+
+import jax_devops as jd
+from jax_devops import _native
+from jax_devops.cli import check_cases, main, workloads
+from jax_devops.cli.timing import Contender, race
+from jax_devops.core.lowering import Launch
+from tests.devices import LEADERS, on
+from tests.native import ROOT
+from tests.table import OPS
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    monkeypatch.delenv("JAX_DEVOPS_BACKEND", raising=False)
+
+    def run(line):
+        try:
+            status = main(line.split())
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Spoils the last element that one kernel writes."""
+
+    def plant(kernel, spoil, rank=None):
+        original = Launch.__call__
+
+        def faulty(launch, *args, **kwargs):
+            y = original(launch, *args, **kwargs)
+            if launch.op.name != kernel or rank not in (None, y.ndim):
+                return y
+            return y.at[(-1,) * y.ndim].apply(spoil)
+
+        monkeypatch.setattr(Launch, "__call__", faulty)
+
+    return plant
+
+
+def test_info(cli):
+    status, text, _ = cli("info")
+    assert status == 0
+    assert f"instruction set: {_native.selected_cpu_isa()}" in text
+    states = json.loads(cli("info --json")[1])["backends"]
+    for name, state in jd.backends().items():
+        assert (states[name]["available"], states[name]["reason"]) == (bool(state), state.reason)
+        assert str(state) in text
+
+
+def test_check_and_bench_cover_every_op():
+    checked = {(case.op, case.dtype) for case in check_cases.in_every_dtype(check_cases.SMALL)}
+    assert checked == {(op.name, dtype) for op in OPS.values() for dtype in op.dtypes}
+    for cases in (workloads.CPU, workloads.GPU):
+        assert {case.op for case in cases} == set(OPS)
+        assert all(case.bytes > 0 for case in cases)
+
+
+def test_check_prints_a_table(cli):
+    status, text, errors = cli(
+        "check --backend cpu --op relu --op celu --dtype float16 --dtype int8 --quick"
+    )
+    assert (status, errors) == (0, "")
+    rows = [line.split() for line in text.splitlines()[2:]]
+    assert rows[:3] == [["op", "f16", "i8"], ["relu", "ok", "ok"], ["celu", "ok"]]
+    assert rows[-1] == ["Passed:", "3", "ok."]
+
+
+@pytest.mark.parametrize(
+    "kernel, rank, spoil, modes",
+    [
+        ("softmax", None, lambda y: y + 1e-4, ["jit", "vmap"]),
+        ("softmax", 3, lambda y: y * jnp.nan, ["vmap"]),
+        ("softmax_grad", None, lambda y: y + 1e-4, ["grad"]),
+    ],
+)
+def test_check_finds_a_planted_fault(cli, plant, kernel, rank, spoil, modes):
+    plant(kernel, spoil, rank)
+    status, text, _ = cli("check --backend cpu --only softmax.5x211$ --json")
+    (run,) = json.loads(text)["check"]
+    (case,) = run["cases"]
+    assert (status, run["passed"], case["status"]) == (1, False, "WRONG")
+    assert all(mode in case["detail"] for mode in modes)
+    assert ("jit" in case["detail"]) == ("jit" in modes)
+
+
+def test_bench(cli):
+    status, text, _ = cli("bench --backend cpu --quick --only gemm.1x --json")
+    (row,) = json.loads(text)["bench"][0]["cases"]
+    assert status == 0
+    assert set(row["seconds"]) == {"ours", "XLA"}
+    assert (row["flops"], row["bytes"]) == (2 * 136 * 72, 4 * (136 + 136 * 72 + 72))
+
+
+def test_bench_does_not_time_a_wrong_result(cli, plant):
+    plant("relu", lambda y: y + 1)
+    status, text, _ = cli("bench --backend cpu --quick --op relu --op concat")
+    assert status == 1
+    assert "WRONG: relu 5x211: ours differs from XLA: 1 of 1055 values" in text
+    assert [line.split()[0] for line in text.splitlines() if line.endswith("%")] == ["concat"]
+
+
+def test_queued_calls_share_one_wait():
+    events = []
+    contender = Contender(
+        "a", lambda: events.append("s"), lambda _: events.append("w"), queues=True
+    )
+    assert set(race([contender], seconds=0.003)) == {"a"}
+    assert "ssw" in "".join(events)
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        ("", "required"),
+        ("check --op rellu", "rellu"),
+        ("check --only (", "no regular expression"),
+        ("check --op softmax --dtype int8", "no case matches"),
+        ("bench --backend tpu", "tpu"),
+    ],
+)
+def test_bad_options(cli, line, message):
+    status, text, errors = cli(line)
+    assert (status, text) == (2, "")
+    assert message in errors
+
+
+def test_unavailable_back_end(cli):
+    name, state = next((name, state) for name, state in jd.backends().items() if not state)
+    status, _, errors = cli(f"check --backend {name}")
+    assert status == 2
+    assert state.reason in errors
+
+
+def test_progress_goes_to_a_terminal():
+    reader, writer = pty.openpty()
+    command = [sys.executable, "-m", "jax_devops", "check", "--only", "^relu.*int8", "--json"]
+    done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=writer, check=True)
+    shown = os.read(reader, 65536).decode()
+    os.close(reader)
+    os.close(writer)
+    assert "[1/1] relu" in shown
+    assert json.loads(done.stdout)["check"][0]["passed"]
+
+
+@pytest.mark.ci
+@on([device for device in LEADERS if device.backend != "xla"])
+def test_quick_check_passes(cli, device):
+    status, text, _ = cli(f"check --backend {device.backend} --quick")
+    assert status == 0, text
+
+
+def test_emulate_chooses_the_back_end():
+    code = "import jax_devops as jd; print(jax.make_jaxpr(jd.relu)(1.0), jd.relu(-1.0))"
+    command = [sys.executable, "-m", "tests.emulate", "Ascend910B", "-c", f"import jax; {code}"]
+    text = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert "backend=ascend" in text
+    assert text.endswith(" 0.0\n")
+
+
+@pytest.mark.ci
+def test_benchmarks_print_their_tables():
+    options = ["--only", "^gemm (128x|4x4x4|400x)", "--against", "xla", "--seconds", "0.01"]
+    command = [sys.executable, "-m", "benchmarks", *options]
+    text = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    for title in ("Workloads", "bfloat16", "Tiny ops", "Scaling"):
+        assert f"## {title}\n" in text
