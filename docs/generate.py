@@ -48,7 +48,7 @@ def ops_page() -> str:
         NOTICE,
         "# Op reference",
         " · ".join(links),
-        "The examples follow `import jax`, `import jax.numpy as jnp` and `import jax_devops as jd`.\n"
+        "In the examples, `jnp` is `jax.numpy` and `jd` is `jax_devops`.\n"
         "[support.md](support.md) lists each op's dtypes by back end.",
         "## Rules for all ops",
         _RULES,
@@ -60,8 +60,8 @@ def ops_page() -> str:
 
 
 _RULES = """\
-- Every op works eagerly and under `jit`, `vmap` and differentiation. Shapes and axes are per example.
-- Operands are JAX arrays, NumPy arrays or Python scalars, of one dtype unless the op says otherwise.
+- Every op works eagerly and under `jit`, `vmap` and differentiation. Axes are per example.
+- Operands are JAX arrays, NumPy arrays or Python scalars, of one dtype unless the op says more.
   Other parameters are static, except attention's `q_offset` and `kv_length`.
 - 16-bit floats are computed in float32, and float32 stays float32. Subnormals may flush to zero.
 - Bad input fails at trace time: `TypeError` for a dtype or a kind of argument, `ValueError` for a
@@ -90,7 +90,8 @@ def _dtype_row(op: str) -> list[str]:
     row = [f"`{op}`", _names(case.dtype for case in cases)]
     for backend in _COLUMNS.values():
         lacking = [case.dtype for case in cases if not _runs(case, backend)]
-        row.append(f"all but {_names(lacking)}" if lacking else "all")
+        some = f"all but {_names(lacking)}" if lacking else "all"
+        row.append("none" if len(lacking) == len(cases) else some)
     return row
 
 
@@ -105,6 +106,8 @@ def _gradient_cell(case: Case, backend: Any) -> str:
         # Only what the cotangent passes through belongs to the reverse pass.
         return transposed, result
 
+    if not _runs(case, backend):
+        return ""
     transposed, result = jax.eval_shape(pull_back, case.arrays())
     kernels = _kernels(lambda both: both[0](both[1]), (transposed, result), backend.platform)
     return ", ".join(f"`{name}`" for name in sorted(kernels)) or "plain JAX"
@@ -147,8 +150,8 @@ def support_page() -> str:
         _table(gradients),
         "## How each back end was verified",
         "The test suite compares every op and dtype above with a NumPy reference in float64.\n"
-        "An emulator shows neither timing nor every race, and a stand-in knows only what the vendor\n"
-        "documents. [`jax-devops check`](cli.md) repeats the comparison on your own hardware.",
+        "An emulator shows neither timing nor every race, and a stand-in knows only what is\n"
+        "documented. [`jax-devops check`](cli.md) tests your own hardware.",
         _table(_verification()),
     ]
     return "\n\n".join(parts) + "\n"
