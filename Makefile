@@ -57,6 +57,9 @@ format: $(VENV)/ready
 bench: setup
 	$(VENV)/bin/python -m benchmarks $(ARGS)
 
+docs: setup
+	$(VENV)/bin/python -m docs.generate
+
 wheel: $(VENV)/ready
 	$(VENV)/bin/python -m build
 

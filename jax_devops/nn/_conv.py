@@ -27,6 +27,10 @@ def _convolve(
 ) -> Array:
     """Uses the layout that `x` is in, where it is in one of ours. One spatial axis is a row."""
     (n, c, *image), (o, i, *kernel), (out_n, out_c, *out_image) = numbers
+    for axis, (low, high) in zip(image, pads, strict=True):
+        crop = [(0, 0, 0)] * x.ndim
+        crop[axis] = (min(low, 0), min(high, 0), 0)
+        x = lax.pad(x, np.zeros((), x.dtype), crop) if min(low, high) < 0 else x
     last = c == x.ndim - 1
     x = lax.transpose(x, (n, *image, c) if last else (n, c, *image))
     w = lax.transpose(w, (*kernel, i, o) if last else (o, i, *kernel))
@@ -36,7 +40,7 @@ def _convolve(
         lax.expand_dims(x, x_height * missing),
         lax.expand_dims(w, w_height * missing),
         stride=[1] * missing + list(strides),
-        padding=[(0, 0)] * missing + list(pads),
+        padding=[(0, 0)] * missing + np.maximum(pads, 0).tolist(),
         dilation=[1] * missing + list(dilation),
         groups=groups,
         layout="NHWC" if last else "NCHW",
@@ -62,7 +66,7 @@ def conv_general_dilated(
     """`jax.lax.conv_general_dilated` on our kernels, for floats with one or two spatial axes.
 
     NCHW with OIHW and NHWC with HWIO need no copy; other layouts are transposed. Three spatial
-    axes, `lhs_dilation`, `batch_group_count` and negative padding run the original. Every
+    axes, `lhs_dilation` and `batch_group_count` run the original. Every
     `lax.Precision` is met, since the kernels never drop precision.
 
     >>> x, w = jnp.ones((1, 3, 8, 8)), jnp.ones((4, 3, 3, 3))
@@ -96,9 +100,8 @@ def conv_general_dilated(
         f"{spatial}-D convolution": spatial not in (1, 2),
         "lhs_dilation": lhs_dilation is not None and any(step != 1 for step in lhs_dilation),
         "batch_group_count": batch_group_count != 1,
-        "negative padding": np.any(np.less(pads, 0)),
         "an empty window or result": any(
-            not 0 < span <= size + sum(pad)
+            not 0 < span <= size + sum(pad) or size + sum(min(n, 0) for n in pad) < 0
             for span, size, pad in zip(spans, image, pads, strict=True)
         ),
         f"dtype {x.dtype}": not FLOATS.accepts(x.dtype),

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -68,6 +69,20 @@ class Geometry(NamedTuple):
             feature_group_count=self.groups,
         )
         return exact_product(product, x, w)
+
+    def convolve_padded(self, x: Array, w: Array) -> Array:
+        """The same, in a form whose transposes have no negative padding.
+
+        With that, XLA's CPU convolution in jaxlib 0.10.2 can return garbage.
+        """
+        window, pads = self.window, [(0, 0, 0)] * 4
+        for i, output in enumerate(window.output(self.image, self.kernel)):
+            used = (output - 1) * window.stride[i] + (self.kernel[i] - 1) * window.dilation[i] + 1
+            low = window.pads[i][0]
+            pads[2 - self.channels_last + i] = (low, used - low - self.image[i], 0)
+        x = lax.pad(x, np.zeros((), x.dtype), pads)
+        image = x.shape[1:3] if self.channels_last else x.shape[2:]
+        return self._replace(window=window._replace(padding=(0,) * 4), image=image).convolve(x, w)
 
 
 def _labels(rank: int, geometry: Geometry) -> list[Labels]:
@@ -134,7 +149,7 @@ def _input_grad(dy: Array, w: Array, *, geometry: Geometry) -> Array:
     (shape,) = _input_grad_signature(dy, w, geometry=geometry).result_shapes([dy, w])
 
     def example(dy: Array, w: Array) -> Array:
-        return apply_transposed(lambda x: geometry.convolve(x, w), shape[-4:], dy)
+        return apply_transposed(lambda x: geometry.convolve_padded(x, w), shape[-4:], dy)
 
     return per_example(example, dy.ndim - 4, widen(dy), widen(w))
 
@@ -145,7 +160,7 @@ def _weight_grad(x: Array, dy: Array, *, geometry: Geometry, summed: Sequence[in
     )
 
     def example(x: Array, dy: Array) -> Array:
-        return apply_transposed(lambda w: geometry.convolve(x, w), shape[-4:], dy)
+        return apply_transposed(lambda w: geometry.convolve_padded(x, w), shape[-4:], dy)
 
     return per_example(example, x.ndim - 4, *(merge_axes(widen(a), summed, -4) for a in (x, dy)))
 

@@ -41,7 +41,7 @@ def valid_calls():
     jax.clear_caches()
     with mock.patch.object(CPU, "refusal", record), jd.use_backend("cpu"), jax.enable_x64(False):
         for call in CALLS:
-            jax.jit(call.with_gradients).trace(*call.operands(2)).lower(lowering_platforms=["cpu"])
+            jax.jit(call.with_gradients).trace(*call.operands(2)).lower(lowering_platforms=("cpu",))
     return seen
 
 

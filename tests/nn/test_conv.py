@@ -58,7 +58,6 @@ def test_on_our_kernels(shapes, options):
         (((1, 2, 3, 4, 5), (2, 2, 2, 2, 2)), {}, "3-D convolution"),
         (NCHW, {"lhs_dilation": (2, 1), "padding": ((1, 1), (0, 0))}, "lhs_dilation"),
         (NCHW, {"batch_group_count": 2}, "batch_group_count"),
-        (NCHW, {"padding": ((-1, 1), (0, 0))}, "negative padding"),
         (((1, 1, 2, 2), (1, 1, 3, 3)), {"padding": "VALID"}, "an empty window or result"),
     ],
 )
@@ -69,6 +68,15 @@ def test_other_options_run_the_original(shapes, options, lacking):
         found = ours.function(*operands)
     assert len(caught) == 1
     assert_all_close(found, original.function(*operands))
+
+
+def test_negative_padding_crops():
+    (ours, _), (_, cropped) = (
+        pair(NCHW, padding=((-1, 1), (0, -2))),
+        pair(NCHW, padding=((0, 1), (0, 0))),
+    )
+    x, w = ours.operands(2)
+    assert_all_close(ours.function(x, w), cropped.function(x[:, :, 1:, :-2], w))
 
 
 def test_a_float32_result_of_bfloat16_operands_is_not_rounded():
