@@ -4,6 +4,8 @@
 #include <new>
 #include <vector>
 
+#include "cpu/pages.h"
+
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
 #endif
@@ -45,6 +47,7 @@ ScratchBlock::ScratchBlock(int64_t count, int64_t element_bytes) {
   if (slot.bytes < bytes) {
     stack.Empty(slot);
     slot.memory.reset(::operator new(bytes, kCacheLine));
+    PreferHugePages(slot.memory.get(), bytes);
     slot.bytes = bytes;
     stack.bytes += bytes;
   }

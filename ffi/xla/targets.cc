@@ -4,6 +4,7 @@
 #include "ascend/kernels.h"
 #include "core/error.h"
 #include "cpu/dispatch.h"
+#include "cpu/pages.h"
 #include "gpu/launch.h"
 #include "ops/parse.h"
 #include "xla/frame.h"
@@ -30,7 +31,9 @@ Op Checked(Call& call) {
 template <class Op>
 void RunOnCpu(Call& call, Frame& frame) {
   const Op op = Checked<Op>(call);
-  if (!call.IsEmpty()) cpu::Selected<Op>()(op, frame.pool());
+  if (call.IsEmpty()) return;
+  for (const Buffer& result : call.results) cpu::PreferHugePages(result.data, result.bytes());
+  cpu::Selected<Op>()(op, frame.pool());
 }
 
 template <class Op, Vendor vendor>
