@@ -53,7 +53,7 @@ Band<F>::Band(const Images& x, const ops::Window& window, const Box& box, int64_
       channel_(interleaved_ ? 1 : PlaneStride<F>(box.images.count * image_)),
       size_(interleaved_ ? box.images.count * image_ : channels * channel_),
       memory_(size_ + kSlack) {
-  Fill(memory_.data(), 0, size_ + kSlack);
+  __builtin_memset(memory_.data(), 0, (size_ + kSlack) * sizeof(F));
 }
 
 template <class F>

@@ -53,9 +53,9 @@ void ConvolveNothing(const Convolution& conv) {
   }
 }
 
+// Filters that fill no vector, or not two while rows are long beside their padding.
 bool SuitsPlanar(const Convolution& conv) {
-  const int lanes = conv.x.start.dtype == Dtype::kF64 ? kLanes<double> : kLanes<float>;
-  return conv.filters < lanes || conv.filters == 1;
+  return conv.filters < conv.lanes() * (conv.window.w.output >= 16 ? 2 : 1);
 }
 
 }  // namespace

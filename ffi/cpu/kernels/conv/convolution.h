@@ -59,6 +59,7 @@ struct Convolution {
   Address residual = {};  // With the strides of y.
   ops::Activation activation = ops::Activation::kNone;
 
+  int lanes() const { return x.start.dtype == Dtype::kF64 ? kLanes<double> : kLanes<float>; }
   int64_t taps() const { return window.h.kernel * window.w.kernel; }
   int64_t pixels() const { return images * window.h.output * window.w.output; }
   double multiply_adds() const { return double(pixels()) * groups * filters * channels * taps(); }

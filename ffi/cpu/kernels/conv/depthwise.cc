@@ -10,6 +10,8 @@ namespace {
 constexpr int kVectors = kVectorBytes == kLineBytes ? 1 : 2;
 // Eight or more sums hide the latency of an FMA. Seven divides the sizes of most networks.
 constexpr int kPixels = kVectors == 1 ? 7 : 4;
+// A smaller result is likely in cache, where prefetching only costs.
+constexpr int64_t kCachedBytes = 2 << 20;
 
 // kTaps and kStride describe the window along a row if they are not 0. Each input is then loaded
 // once for all the outputs that use it.
@@ -21,6 +23,10 @@ void ConvolveRow(const Convolution& conv, int64_t n, int64_t i, Span columns) {
   const int64_t channels = conv.groups, next_pixel = conv.x.column, next_tap = conv.w.column;
   const Output output = conv.OutputAt(n, 0, i, columns.first);
   const T* image = conv.x.start.as<T>() + n * conv.x.image;
+  // A tile's jumps from pixel to pixel hide from the hardware that x and y are streams.
+  const bool prefetches = conv.pixels() * channels * int64_t{sizeof(T)} > kCachedBytes;
+  const T* newest_row =
+      image + Clamp(i * h.stride + (h.kernel - 1) * h.dilation - h.pad, 0, h.input) * conv.x.row;
 
   for (int64_t next_j = 0; next_j < columns.count; next_j += P) {
     const int64_t j = Min(next_j, columns.count - P), left = (columns.first + j) * w.stride - w.pad;
@@ -62,6 +68,15 @@ void ConvolveRow(const Convolution& conv, int64_t n, int64_t i, Span columns) {
           }
         }
       }
+      if (prefetches) {
+        constexpr int kInputs = P * Max(kStride, 1);
+        const T* input = newest_row + (left + 2 * kInputs) * next_pixel + c;
+        JAX_DEVOPS_UNROLL for (int e = 0; e < kInputs; ++e)
+            __builtin_prefetch(input + e * next_pixel);
+        JAX_DEVOPS_UNROLL for (int p = 0; p < P; ++p) {
+          __builtin_prefetch(output.out.At<T>(j + 2 * P + p, c), 1);
+        }
+      }
       Emit<T>(tile, output, j, c);
     }
   }
@@ -78,8 +93,7 @@ auto ChooseKernel(const ops::WindowAxis& w) {
 }  // namespace
 
 bool SuitsDepthwise(const Convolution& conv) {
-  const int lanes = conv.x.start.dtype == Dtype::kF64 ? kLanes<double> : kLanes<float>;
-  return conv.channels == 1 && conv.filters == 1 && conv.groups >= kVectors * lanes &&
+  return conv.channels == 1 && conv.filters == 1 && conv.groups >= kVectors * conv.lanes() &&
          conv.x.channel == 1 && conv.y.channel == 1 && conv.w.group == 1;
 }
 

@@ -43,7 +43,8 @@ class Finite {
 
 // For many tiles: a task takes a few through all filters.
 bool ShareWeights(const Convolution& conv, const Pool& pool) {
-  constexpr int64_t kMostTiles = 24, kMostFilters = 64, kChannels = 16;
+  // Enough tiles to repay streaming all weights past them.
+  constexpr int64_t kMostTiles = 48, kMostFilters = 64, kChannels = 16;
   const int64_t depth = conv.channels, width = RoundUp(depth, kLanes<float>);
   const Parts filters = Cut(conv.filters, kMostFilters, kPanel<float>);
   const Parts channels = Cut(depth, kChannels);
@@ -63,7 +64,9 @@ bool ShareWeights(const Convolution& conv, const Pool& pool) {
   const int64_t count = Tiling(conv).count;
   const double nanoseconds = FmaNanoseconds<float>(Cost(conv));
   const int threads = UsefulThreads(pool, nanoseconds);
-  const Parts tiles = Cut(count, Min(kMostTiles, CeilDiv(count, threads)), kTileRows);
+  // A whole number of tasks for each thread.
+  const int64_t tasks = RoundUp(CeilDiv(count, kMostTiles), threads);
+  const Parts tiles = Cut(count, CeilDiv(count, tasks));
   Finite finite;
   ParallelFor(pool, tiles.count, nanoseconds / tiles.count, [&](int64_t task) {
     if (!finite.all()) return;
@@ -84,6 +87,7 @@ bool ShareWeights(const Convolution& conv, const Pool& pool) {
 
 // For many weights: a task takes a few filters through all tiles of a round.
 bool ShareInputs(const Convolution& conv, const Pool& pool) {
+  // Deep enough to repay a pass over the sums, while the transformed weights stay in L2.
   constexpr int64_t kMostTiles = 144, kChannels = 64;
   const int64_t width = RoundUp(conv.channels, kLanes<float>);
   const Parts rounds =

@@ -1,6 +1,7 @@
 #include "cpu/kernels/gemm/block.h"
 
 #include "cpu/kernels/gemm/epilogue.h"
+#include "cpu/kernels/gemm/lookahead.h"
 #include "cpu/kernels/gemm/pairs.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
@@ -77,6 +78,16 @@ int64_t StripHeight(int64_t rows_left) {
   return rows_left <= kTileRows ? rows_left : rows_left < 2 * kTileRows - 2 ? 4 : kTileRows;
 }
 
+// The lines that a tile will write arrive while it is being summed.
+template <class F>
+JAX_DEVOPS_SIMD void PrefetchTile(const F* tile, int64_t stride, int64_t rows) {
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int c = 0; c < kPanel<F>; c += kLineBytes / sizeof(F)) {
+      __builtin_prefetch(tile + r * stride + c, 1);
+    }
+  }
+}
+
 struct UnitStepTable {
   int64_t steps[kBlockDepth<float>];
   constexpr UnitStepTable() : steps() {
@@ -106,15 +117,31 @@ void Multiply(const Left<F>& left, int64_t rows, const Panels<F>& right, const S
   const Output to_sums = PlainOutput(sums.data, sums.stride);
   const bool reuses_rows = output && !sums.started;
   Strip<F> strip{{}, left.steps, right.depth, nullptr, sums.stride};
+  const int64_t panels = CeilDiv(columns, kPanel<F>);
+
+  Lookahead next_strip, results;
   for (int64_t i = 0, finished = 0; i < rows;) {
     const int64_t height = StripHeight(rows - i), origin = reuses_rows ? finished : 0;
     for (int64_t r = 0; r < height; ++r) {
       strip.rows[r] = left.data + (left.rows ? left.rows[i + r] : (i + r) * left.stride);
     }
     if (sums.started) strip.partial = sums.data + i * sums.stride;
+    if (!left.rows) {
+      next_strip = {{AddressOf(left.data + (i + height) * left.stride), left.stride, 1},
+                    Min(rows - i - height, kTileRows),
+                    right.depth};
+      next_strip.Spread(panels);
+    }
+    if (output && direct == 0 && i == finished) {
+      results = {output->out.From(i, 0), Min(rows - i, kFinishRows), columns};
+      results.Spread(CeilDiv(Min(rows - i, kFinishRows), kTileRows) * panels);
+    }
     for (int64_t j = 0; j < columns; j += kPanel<F>) {
+      next_strip.Step();
+      results.Step();
       const auto kernel = kernels[(height - 1) * kTileVectors + right.Width(j) / kLanes<F> - 1];
       if (j < direct) {
+        PrefetchTile(output->out.At<F>(i, j), output->out.row, height);
         kernel(strip, right.Panel(j), *output, i, j);
       } else {
         kernel(strip, right.Panel(j), to_sums, i - origin, j);

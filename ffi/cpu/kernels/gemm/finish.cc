@@ -22,8 +22,8 @@ void FinishVectors(const F* sums, int64_t stride, int64_t rows, int64_t columns,
 }
 
 template <class T, class F>
-void FinishRows(const F* sums, int64_t stride, int64_t rows, int64_t columns,
-                const Output& output) {
+[[gnu::noinline]] void FinishRows(const F* sums, int64_t stride, int64_t rows, int64_t columns,
+                                  const Output& output) {
   if (columns >= 4 * kLanes<T>) return FinishVectors<T, 4>(sums, stride, rows, columns, output);
   if (columns >= kLanes<T>) return FinishVectors<T, 1>(sums, stride, rows, columns, output);
   for (int64_t i = 0; i < rows; ++i) {
@@ -32,13 +32,32 @@ void FinishRows(const F* sums, int64_t stride, int64_t rows, int64_t columns,
   }
 }
 
+// `output` is [columns, rows].
+template <class T, class F>
+void FinishSquares(const F* sums, int64_t stride, int64_t rows, int64_t columns,
+                   const Output& output) {
+  constexpr int kSide = kLanes<T>;
+  for (int64_t next_j = 0; next_j < columns; next_j += kSide) {
+    for (int64_t next_i = 0; next_i < rows; next_i += kSide) {
+      const int64_t i = Min(next_i, rows - kSide), j = Min(next_j, columns - kSide);
+      Vec<T> square[kSide], tile[kSide][1];
+      JAX_DEVOPS_UNROLL for (int r = 0; r < kSide; ++r) square[r] =
+          Load(sums + (i + r) * stride + j);
+      Transpose(square);
+      JAX_DEVOPS_UNROLL for (int r = 0; r < kSide; ++r) tile[r][0] = square[r];
+      Emit<T>(tile, output, j, i);
+    }
+  }
+}
+
 template <class T, class F>
 void FinishColumns(const F* sums, int64_t stride, int64_t rows, int64_t columns,
                    const Output& output) {
-  constexpr int kHeight = 16, kWidth = 128;  // Small beside the L1 cache.
+  const Output to = output.Transposed();
+  if (Min(rows, columns) >= kLanes<T>) return FinishSquares<T>(sums, stride, rows, columns, to);
+  constexpr int kHeight = 32, kWidth = 64;  // Small beside the L1 cache.
   alignas(kLineBytes) F block[kHeight * kWidth];
   const Matrix from{AddressOf(sums), 1, stride};
-  const Output to = output.Transposed();
   for (int64_t i = 0; i < rows; i += kWidth) {
     for (int64_t j = 0; j < columns; j += kHeight) {
       const int64_t height = Min(columns - j, kHeight), width = Min(rows - i, kWidth);

@@ -56,9 +56,6 @@ struct Output {
   double alpha = 1, beta = 1;
   ops::Activation activation = ops::Activation::kNone;
 
-  bool IsPlain() const {
-    return !bias.start && !addend.start && alpha == 1 && activation == ops::Activation::kNone;
-  }
   Output From(int64_t i, int64_t j) const {
     return {out.From(i, j), bias.From(i, j), addend.From(i, j), alpha, beta, activation};
   }

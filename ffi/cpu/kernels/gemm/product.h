@@ -23,7 +23,7 @@ template <class F>
 void PackedProduct(const Product& product);
 
 // For few rows, b is read once where it lies: by rows if those are contiguous, else by columns.
-constexpr int64_t kSkinnyRows = 16;
+constexpr int64_t kSkinnyRows = 32;
 // The most of m * n, so that the sums stay in L1.
 template <class F>
 constexpr int64_t kSkinnySums = (16 << 10) / sizeof(F);

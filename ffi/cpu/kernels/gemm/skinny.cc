@@ -7,7 +7,9 @@
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
 namespace {
 
-// Rows or columns of b that are read side by side.
+// Rows of b that are read side by side: a patch then takes as many registers as a tile.
+constexpr int kRowStreams = kTileRows;
+// The same for columns.
 constexpr int kStreams = 4;
 
 // Holds a patch of b, kDepth x V vectors, in registers while it is added to every row of sums.
@@ -49,7 +51,7 @@ void AddRows(const F* a, int64_t a_stride, int64_t m, const T* b, int64_t b_stri
 
 template <class T, class F = Compute<T>>
 void ByRows(const Product& product) {
-  constexpr int64_t kDepth = 64;  // Of the piece of a that is widened at a time.
+  constexpr int64_t kDepth = 16 * kRowStreams;  // Of the piece of a that is widened at a time.
   const auto& [a, b, output, m, n, k] = product;
   // An odd number of vectors keeps the rows of sums in different cache sets.
   const int64_t stride = (CeilDiv(n, kLanes<F>) | 1) * kLanes<F>;
@@ -60,13 +62,16 @@ void ByRows(const Product& product) {
     const int64_t depth = Min(k - first, kDepth);
     Gather(a.From(0, first), m, depth, left, kDepth);
     int64_t i = 0;
-    for (; i + kStreams <= depth; i += kStreams) {
-      const int64_t ahead = Min(k - first - i - kStreams, kStreams) * b.row;
-      AddRows<kStreams>(left + i, kDepth, m, b.At<T>(first + i, 0), b.row, ahead, n, sums, stride);
+    for (; i + kRowStreams <= depth; i += kRowStreams) {
+      const int64_t ahead = Min(k - first - i - kRowStreams, kRowStreams) * b.row;
+      AddRows<kRowStreams>(left + i, kDepth, m, b.At<T>(first + i, 0), b.row, ahead, n, sums,
+                           stride);
     }
-    for (; i < depth; ++i) {
+    for (; i + 2 <= depth; i += 2) {
+      AddRows<2>(left + i, kDepth, m, b.At<T>(first + i, 0), b.row, 0, n, sums, stride);
+    }
+    if (i < depth)
       AddRows<1>(left + i, kDepth, m, b.At<T>(first + i, 0), b.row, 0, n, sums, stride);
-    }
   }
   Finish(sums, stride, m, n, output);
 }
