@@ -2,13 +2,22 @@
 
 #include <cstdint>
 
-namespace jax_devops::cpu {
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
-inline constexpr int64_t kHugePageBytes = int64_t{2} << 20;
+namespace jax_devops::cpu {
 
 // Asks the system to back the whole huge pages within this range as such, as NumPy does for its
 // large arrays. Fresh memory then takes one page fault in place of 512, and those faults can cost
 // more than the kernel that fills it. Only a hint: contents never change, and failure is ignored.
-void PreferHugePages(void* data, int64_t bytes);
+inline void PreferHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kMask = (2 << 20) - 1;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = (start + kMask) & ~kMask, end = (start + bytes) & ~kMask;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
 
 }  // namespace jax_devops::cpu
