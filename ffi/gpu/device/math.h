@@ -34,6 +34,13 @@ JAX_DEVOPS_DEVICE T Clamp(T x, T low, T high) {
   return x < low ? low : x > high ? high : x;
 }
 
+// Two Newton steps from the float32 result, so for x within that type's range.
+JAX_DEVOPS_DEVICE double FastReciprocal(double x) {
+  double y = FastReciprocal(float(x));
+  for (int step = 0; step < 2; ++step) y = Fma(Fma(-x, y, 1.), y, y);
+  return y;
+}
+
 // The relative error grows to |x| ulps, which a softmax's small terms can afford.
 JAX_DEVOPS_DEVICE float FastExp(float x) { return FastExp2(x * float(kLog2E)); }
 

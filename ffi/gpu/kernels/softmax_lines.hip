@@ -35,30 +35,28 @@ class Line {
     const int column_bits = N > 1 ? 0 : p.column_bits, span_bits = column_bits + p.lane_bits;
     lane_ = (ThreadIndex() >> column_bits) & ((1 << p.lane_bits) - 1);
     int64_t outer = BlockIndex(p.grid) * (p.threads >> span_bits) + (ThreadIndex() >> span_bits);
-    live_ = outer < p.groups;
+    bool live = outer < p.groups;
     segment_ = p.segments.Peel(outer);
     int64_t inner = 1, column = 0;
     if constexpr (N == 1) {
       inner = p.inner;
       column =
           (p.column_tiles.Peel(outer) << column_bits) + (ThreadIndex() & ((1 << column_bits) - 1));
-      live_ &= column < inner;
+      live &= column < inner;
     }
-    first_sum_ = (outer * inner + column) * p.segments.value;
     const int64_t skipped = segment_ * p.segment_length;
-    const int64_t length = live_ ? Min(p.segment_length, p.length - skipped) : 0;
+    const int64_t length = live ? Min(p.segment_length, p.length - skipped) : 0;
     const int64_t start = (outer * p.length + skipped) * inner + column;
-    head_ = Min<int64_t>(-start & (N - 1), length);
-    const int64_t items = u64(length - head_) / N;
-    tail_ = length - head_ - items * N;
-    tail_start_ = start + head_ + items * N;
-    first_ = start + head_ + lane_ * N * inner;
-    stride_ = (N * inner) << p.lane_bits;
+    // Up to N - 1 elements at either end of a row lie outside its aligned packs; each is a lane's.
+    const int head = Min<int64_t>(-start & (N - 1), length);
+    const int64_t items = u64(length - head) / N, loose = length - items * N;
+    loose_ = N > 1 && lane_ < loose ? start + lane_ + (lane_ < head ? 0 : items * N) : -1;
+    first_ = start + head + lane_ * N * inner;
     items_ = (items - lane_ + (1 << p.lane_bits) - 1) >> p.lane_bits;
   }
 
   JAX_DEVOPS_DEVICE void Run() {
-    Sum sum, *segment_sums = static_cast<Sum*>(p_.segment_sums);
+    Sum sum;
     const bool is_summed = p_.pass == LinePass::kScaleSegments;
     const int items_to_sum = is_summed ? 0 : items_;
 #pragma nounroll
@@ -68,13 +66,15 @@ class Line {
       Keep(item, chunk);
     }
 #pragma nounroll
-    for (int i = lane_; is_summed && live_ && i < int(p_.segments.value); i += 1 << p_.lane_bits) {
-      sum.Merge(segment_sums[first_sum_ + i]);
+    for (int i = lane_; is_summed && i < int(p_.segments.value); i += 1 << p_.lane_bits) {
+      sum.Merge(SegmentSum(i - segment_));
     }
-    const Ends ends = LoadEnds();
+    C loose[kInputs];
+    for (int input = 0; input < kInputs; ++input) {
+      loose[input] = loose_ < 0 ? Sum::kAbsent : C(Input(input)[loose_]);
+    }
     const auto held = Load<kHeld>(0, items_to_sum);
-    if (N > 1 && !is_summed)
-      sum.template Add<2>([&](int input, int end) { return ends.of[input][end]; });
+    if (N > 1 && !is_summed) sum.template Add<1>([&](int input, int) { return loose[input]; });
     Add(sum, held);
 
     const Sum own = sum;
@@ -82,13 +82,13 @@ class Line {
       return ReduceLine(p_, value, combine, DynamicShared<C>() + turn * p_.threads);
     });
     if (p_.pass == LinePass::kSumSegments) {
-      if (live_ && lane_ == 0) segment_sums[first_sum_ + segment_] = sum;
+      if (ThreadIndex() >> p_.column_bits == 0) SegmentSum(0) = sum;
       return;
     }
 
     Store(0, items_to_sum, held, sum.Scaler(own));
     const auto scale = sum.Scaler();
-    StoreEnds(ends, scale);
+    if (loose_ >= 0) static_cast<T*>(p_.arrays.out)[loose_] = T(scale(loose[0], loose[kLast]));
     int item = is_summed ? 0 : kHeld;
 #pragma nounroll
     for (; item < Min(kHeld + p_.kept, items_to_sum); ++item)
@@ -109,11 +109,10 @@ class Line {
   struct Chunk {
     Pack<T, N> of[kInputs][kItems];
   };
-  // Up to N - 1 elements at either end of a row lie outside its aligned packs; each is a lane's.
-  struct Ends {
-    C of[kInputs][2];
-  };
 
+  JAX_DEVOPS_DEVICE int64_t Stride() const {
+    return N > 1 ? N << p_.lane_bits : p_.inner << p_.lane_bits;
+  }
   JAX_DEVOPS_DEVICE const T* Input(int input) const {
     return static_cast<const T*>(p_.arrays.inputs[input]);
   }
@@ -123,13 +122,13 @@ class Line {
     Pack<T, N> absent;
     for (T& element : absent.of) element = T(Sum::kAbsent);
     Chunk<kItems> chunk;
-    int64_t at = first_ + item * stride_;
+    const int64_t at = first_ + item * Stride();
+    const T* from[] = {Input(0) + at, Input(kLast) + at};
 #pragma unroll
-    for (int k = 0; k < kItems; ++k, at += stride_) {
+    for (int k = 0; k < kItems; ++k, from[0] += Stride(), from[1] += Stride()) {
       for (int input = 0; input < kInputs; ++input) chunk.of[input][k] = absent;
       if (k >= end - item) continue;
-      for (int input = 0; input < kInputs; ++input)
-        chunk.of[input][k] = LoadPack<N>(Input(input) + at);
+      for (int input = 0; input < kInputs; ++input) chunk.of[input][k] = LoadPack<N>(from[input]);
     }
     return chunk;
   }
@@ -142,9 +141,9 @@ class Line {
 
   template <int kItems, class Scale>
   JAX_DEVOPS_DEVICE void Store(int item, int end, const Chunk<kItems>& chunk, Scale scale) const {
-    T* out = static_cast<T*>(p_.arrays.out) + first_ + item * stride_;
+    T* out = static_cast<T*>(p_.arrays.out) + first_ + item * Stride();
 #pragma unroll
-    for (int k = 0; k < kItems; ++k, out += stride_) {
+    for (int k = 0; k < kItems; ++k, out += Stride()) {
       Pack<T, N> pack;
 #pragma unroll
       for (int i = 0; i < N; ++i) pack[i] = T(scale(chunk.of[0][k][i], chunk.of[kLast][k][i]));
@@ -174,33 +173,16 @@ class Line {
     return chunk;
   }
 
-  JAX_DEVOPS_DEVICE bool HasEnd(int end) const { return N > 1 && lane_ < (end ? tail_ : head_); }
-  JAX_DEVOPS_DEVICE int64_t EndPlace(int end) const {
-    return (end ? tail_start_ : first_ - lane_ * N - head_) + lane_;
-  }
-
-  JAX_DEVOPS_DEVICE Ends LoadEnds() const {
-    Ends ends;
-    for (int end = 0; end < 2; ++end) {
-      for (int input = 0; input < kInputs; ++input) {
-        ends.of[input][end] = HasEnd(end) ? C(Input(input)[EndPlace(end)]) : Sum::kAbsent;
-      }
-    }
-    return ends;
-  }
-
-  template <class Scale>
-  JAX_DEVOPS_DEVICE void StoreEnds(const Ends& ends, Scale scale) const {
-    T* out = static_cast<T*>(p_.arrays.out);
-    for (int end = 0; end < 2; ++end) {
-      if (HasEnd(end)) out[EndPlace(end)] = T(scale(ends.of[0][end], ends.of[kLast][end]));
-    }
+  // A line that is cut has a block for each segment; this is the sum of the one `ahead` of ours.
+  JAX_DEVOPS_DEVICE Sum& SegmentSum(int ahead) const {
+    const int column = ThreadIndex() & ((1 << p_.column_bits) - 1);
+    return static_cast<Sum*>(
+        p_.segment_sums)[((int(BlockIndex(p_.grid)) + ahead) << p_.column_bits) + column];
   }
 
   const LineParams& p_;
-  bool live_;
-  int lane_, segment_, first_sum_, items_, head_, tail_;
-  int64_t first_, stride_, tail_start_;
+  int lane_, segment_, items_;
+  int64_t first_, loose_;
 };
 
 #define JAX_DEVOPS_LINES(name, Sum, T, N)                             \

@@ -42,12 +42,14 @@ struct SoftmaxSum {
 
   // Returns the function that gives a result from the inputs at its place.
   JAX_DEVOPS_DEVICE auto Scaler() const {
-    return [largest = largest, scale = 1 / sum](C x, C) { return FastExp(x - largest) * scale; };
+    return [largest = largest, scale = FastReciprocal(sum)](C x, C) {
+      return FastExp(x - largest) * scale;
+    };
   }
 
   // The same for the elements last added to `own`, whose exponentials the compiler then reuses.
   JAX_DEVOPS_DEVICE auto Scaler(SoftmaxSum own) const {
-    const C scale = FastExp(own.largest - largest) * (1 / sum);
+    const C scale = FastExp(own.largest - largest) * FastReciprocal(sum);
     return [largest = own.largest, scale](C x, C) { return FastExp(x - largest) * scale; };
   }
 

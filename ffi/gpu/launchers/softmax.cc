@@ -9,8 +9,8 @@
 namespace jax_devops::gpu {
 namespace {
 
-// From this length on, a row keeps eight lanes and most of their registers busy.
-constexpr int kShortestRow = 129;
+// From this many packs on, a row keeps eight lanes and half of their registers busy.
+constexpr int kShortestRowPacks = 32;
 // Blocks of short lines are filled up to this size with more lines.
 constexpr int kLeastThreads = 128;
 // 32 neighbouring columns make an access of 64 to 256 bytes.
@@ -29,13 +29,14 @@ struct Problem : ops::SoftmaxShape {
 
   int bytes() const { return SizeOf(dtype); }
   int pack_size() const { return 16 / bytes(); }
+  bool is_short() const { return length < kShortestRowPacks * pack_size(); }
   bool aligned() const { return Alignment({arrays.inputs[0], arrays.inputs[1], arrays.out}) == 16; }
   std::string Named(const char* walk) const { return name + walk + Suffix(dtype); }
 };
 
 // A tile must start on a pack, which any pack_size() slabs do.
 bool FitsSlabs(const Problem& op) {
-  return op.aligned() && op.length < kShortestRow && op.inner < (1 << kColumnBits) &&
+  return op.aligned() && op.is_short() && op.inner < (1 << kColumnBits) &&
          op.length * op.inner * op.pack_size() <= SlabTile(op.bytes());
 }
 
@@ -61,15 +62,16 @@ void RunSlabs(const Problem& op, const Stream& stream) {
 
 void RunLines(const Problem& op, const Stream& stream) {
   const Device& device = DeviceOf(stream);
-  const bool rows = op.inner == 1 && op.aligned() && op.length >= kShortestRow;
+  const bool rows = op.inner == 1 && op.aligned() && !op.is_short();
   const int item = rows ? op.pack_size() : 1;
   const int held = HeldItems(op.bytes(), item, op.inputs);
 
   LineParams p{};
   p.arrays = op.arrays, p.length = op.length, p.inner = op.inner;
   // As few lanes as hold the line. A row needs a lane for each element outside its packs.
+  const int least_bits = !rows ? 0 : item == 8 && op.length % item ? 4 : 3;
   const int most_bits = CeilLog2(kMaxLineThreads) - Min(CeilLog2(op.inner), kColumnBits);
-  p.lane_bits = std::clamp(CeilLog2(CeilDiv(op.length / item, held)), rows ? 3 : 0, most_bits);
+  p.lane_bits = std::clamp(CeilLog2(CeilDiv(op.length / item, held)), least_bits, most_bits);
   p.column_bits = Min(CeilLog2(op.inner), Max(CeilLog2(kLeastThreads) - p.lane_bits, kColumnBits));
   const int span = 1 << (p.column_bits + p.lane_bits);
   p.threads = Max(span, kLeastThreads);
@@ -79,7 +81,7 @@ void RunLines(const Problem& op, const Stream& stream) {
 
   const int64_t round_length = int64_t{item} << p.lane_bits, chunk_length = round_length * held;
   const int64_t line_chunks = CeilDiv(op.length, chunk_length);
-  const int64_t room = stream.workspace_bytes / kSumBytes / (op.outer * op.inner);
+  const int64_t room = stream.workspace_bytes / kSumBytes / (whole_groups << p.column_bits);
   const int64_t wanted =
       line_chunks < kLeastChunksToSplit ? 1 : device.compute_units / whole_groups;
   const int64_t cuts = Max<int64_t>(std::min({wanted, line_chunks, room}), 1);
