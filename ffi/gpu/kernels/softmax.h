@@ -14,7 +14,7 @@ struct SoftmaxArrays {
 // How many items of each input a thread holds at once. More would not fit the 64 registers that
 // each of a block's 1024 threads has.
 JAX_DEVOPS_INLINE int HeldItems(int element_bytes, int item_size, int inputs) {
-  const int elements = element_bytes == 8 ? 8 : item_size > 1 ? 32 : 16;
+  const int elements = (element_bytes == 8 ? 4 : 16) * (item_size > 1 ? 2 : 1);
   return elements / item_size / inputs;
 }
 
