@@ -22,8 +22,7 @@ struct BatchNormParams {
   double epsilon;
   int64_t count, packed, pack_blocks;
   WideDivisor example_blocks, inner, channels;
-  // For planes: `inner`, or 2^30 if that is less.
-  Divisor plane;
+  Divisor plane;  // `inner`, or 2^30 if that is less.
   // For columns: the example as rows of `period` elements, in tiles of 2^column_bits packs' width.
   int64_t period;
   WideDivisor column_tiles;

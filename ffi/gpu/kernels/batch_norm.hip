@@ -40,22 +40,13 @@ class Example {
       if (first + k * kStep < p_.packed) packs[k] = LoadPack<N>(x_ + first + k * kStep);
     }
 
-    // Positions count from the start of the first plane, or of its last 2^30 elements.
-    int64_t first_plane = start;
-    const int64_t left = p_.inner.value - p_.inner.Peel(first_plane);
-    const u32 plane_size = p_.plane.value, origin = plane_size - Min<int64_t>(left, plane_size);
-    const int planes = p_.plane.Quotient(origin + kTile - 1) + 1;
-    auto* table = DynamicShared<Coefficients<C>>();
-#pragma nounroll
-    for (int i = ThreadIndex(); i < planes; i += kBatchNormThreads) table[i] = Of(first_plane + i);
-    Barrier();
-
+    const u32 origin = Prepare(start, kTile);
 #pragma unroll
     for (int k = 0; k < kBatchNormPacks; ++k) {
       if (first + k * kStep >= p_.packed) return;
       u32 plane = origin + ThreadIndex() * N + k * kStep;
-      const u32 within = plane_size - p_.plane.Peel(plane);
-      const Coefficients<C> near = table[plane], far = table[plane + (within < N)];
+      const u32 within = p_.plane.value - p_.plane.Peel(plane);
+      const Coefficients<C> near = Entry(plane), far = Entry(plane + (within < N));
 #pragma unroll
       for (u32 i = 0; i < N; ++i) {
         const C x = packs[k][i], a = near(x), b = far(x);
@@ -82,18 +73,10 @@ class Example {
       if (first + k * step < end) packs[k] = LoadPack<N>(x_ + first + k * step);
     }
 
-    // Neighbouring columns lie side by side, an odd number of words apart, so reads do not
-    // conflict.
-    auto* table = DynamicShared<Coefficients<C>>();
-#pragma nounroll
-    for (u32 i = ThreadIndex(); i < u32(columns * N); i += kBatchNormThreads) {
-      table[i % N * columns + i / N] = Of(p_.inner.Quotient(tile_start + i));
-    }
-    Barrier();
-
+    const u32 origin = Prepare(tile_start, columns * N) + column * N;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const Coefficients<C> normalize = table[i * columns + column];
+      const Coefficients<C> normalize = Entry(p_.plane.Quotient(origin + i));
 #pragma unroll
       for (int k = 0; k < kBatchNormPacks; ++k) packs[k][i] = T(normalize(packs[k][i]));
     }
@@ -104,6 +87,24 @@ class Example {
   }
 
  private:
+  // The spare entries put the packs of neighbouring threads an odd number of words apart.
+  JAX_DEVOPS_DEVICE static Coefficients<C>& Entry(u32 plane) {
+    return DynamicShared<Coefficients<C>>()[plane + plane / N];
+  }
+
+  // Fills the table for `size` elements from `start`. Element i of them has the entry
+  // p_.plane.Quotient(origin + i), and this returns the origin.
+  JAX_DEVOPS_DEVICE u32 Prepare(int64_t start, int size) const {
+    int64_t first_plane = start;
+    const int64_t left = p_.inner.value - p_.inner.Peel(first_plane);
+    const u32 origin = p_.plane.value - Min<int64_t>(left, p_.plane.value);
+    const int last = p_.plane.Quotient(origin + size - 1);
+#pragma nounroll
+    for (int i = ThreadIndex(); i <= last; i += kBatchNormThreads) Entry(i) = Of(first_plane + i);
+    Barrier();
+    return origin;
+  }
+
   JAX_DEVOPS_DEVICE Coefficients<C> Of(int64_t plane) const {
     const int64_t channel = p_.channels.Remainder(plane);
     const auto read = [&](const void* vector, int array) {

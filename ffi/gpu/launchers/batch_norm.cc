@@ -17,11 +17,10 @@ constexpr int kLeastColumnBits = 3;
 constexpr int kBlockPacks = kBatchNormThreads * kBatchNormPacks;
 constexpr int kTallestTile = kBlockPacks >> kLeastColumnBits;
 
-// Each of these fills in its kernel's parameters and returns the size of its table.
-int PlanPlanes(const ops::BatchNorm& op, int pack_size, BatchNormParams& p) {
-  p.plane = Divisor(Min<int64_t>(op.inner, 1 << 30));
+// Each of these fills in its kernel's parameters and returns the width of a block in elements.
+int PlanPlanes(int pack_size, BatchNormParams& p) {
   p.pack_blocks = CeilDiv(p.packed, kBlockPacks * pack_size);
-  return kBlockPacks * pack_size / op.inner + 2;
+  return kBlockPacks * pack_size;
 }
 
 int PlanColumns(const ops::BatchNorm& op, int pack_size, BatchNormParams& p) {
@@ -51,13 +50,15 @@ void Run(const ops::BatchNorm& op, const Stream& stream) {
   const int64_t example_bytes = op.batch.count > 1 ? p.count * SizeOf(op.dtype) : 0;
   p.packed = Alignment({op.x, op.y}, {example_bytes}) == 16 ? p.count - p.count % pack_size : 0;
   p.inner = WideDivisor(op.inner);
+  p.plane = Divisor(Min<int64_t>(op.inner, 1 << 30));
   p.channels = WideDivisor(op.channels);
   p.batch = Nest(op.batch);
 
   // Columns pay for their coefficients only over several rows, each of which starts on a pack.
   const int64_t rows = p.count / std::lcm(op.channels * op.inner, pack_size);
-  const bool planes = op.inner >= kLongPlane || (op.inner >= pack_size && rows < op.inner);
-  const int entries = planes ? PlanPlanes(op, pack_size, p) : PlanColumns(op, pack_size, p);
+  const bool planes = op.inner >= kLongPlane || (op.inner >= pack_size && rows < kBatchNormPacks);
+  const int width = planes ? PlanPlanes(pack_size, p) : PlanColumns(op, pack_size, p);
+  const int met = width / op.inner + 2, entries = met + met / pack_size;
   const int64_t blocks = p.pack_blocks + CeilDiv(p.count - p.packed, kBatchNormThreads);
   p.example_blocks = WideDivisor(blocks);
   Launch(stream,
