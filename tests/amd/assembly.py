@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from tests.native import LIBRARY_BUILD
 
+LISTING = "ffi/gpu/image_list.inc"
+
 
 def _built():
     """Architecture and module of each embedded image. The build directory may have older ones."""
-    listing = LIBRARY_BUILD / "ffi" / "gpu" / "image_list.inc"
+    listing = LIBRARY_BUILD / LISTING
     return re.findall(r"\(kHip, (\w+), (\w+),", listing.read_text() if listing.exists() else "")
 
 

@@ -123,9 +123,9 @@ def test_lds_writes_race(probes):
     ("shape", "message"),
     [
         ({"grid": (0, 1, 1)}, "empty grid"),
-        ({"grid": (2**25, 1, 1)}, "invalid configuration"),
-        ({"grid": (1, 65536, 1)}, "invalid configuration"),
-        ({"block": (1025, 1, 1)}, "invalid configuration"),
+        ({"grid": (2**25, 1, 1)}, "33554432 blocks of 128"),
+        ({"grid": (1, 65536, 1)}, "65536 blocks of 1 on axis 1"),
+        ({"block": (1025, 1, 1)}, "blocks of 1025"),
         ({"block": (64, 3, 1)}, "compiled for 128"),
         ({"lds": 65537}, "bytes of LDS"),
     ],

@@ -5,7 +5,7 @@ import pytest
 from jax.numpy import bfloat16
 
 from tests import amd
-from tests.amd.probes import Probes
+from tests.amd.probes import HipError, Probes
 
 COUNT = 128 * 128
 
@@ -110,3 +110,50 @@ def test_profile_counts_bytes_and_bank_conflicts(probes, stride, ways):
     assert sum(line.bytes_read for line in launch.profile) == x.nbytes
     assert sum(line.bytes_written for line in launch.profile) == z.nbytes
     assert [line.conflict_ways for line in launch.profile if line.conflict_ways] == [ways, 1]
+
+
+# From AMD's matrix instruction calculator: (lanes, element) of A[i][k], and (lane, register) of
+# D[i][j]. B is laid out as A, with j for i.
+LAYOUTS = {
+    "gfx9": {
+        (16, 4, "f4"): (lambda i, k: ([16 * k + i], 0), lambda i, j: (i // 4 * 16 + j, i % 4)),
+        (16, 16, "f2"): (
+            lambda i, k: ([k // 4 * 16 + i], k % 4),
+            lambda i, j: (i // 4 * 16 + j, i % 4),
+        ),
+        (32, 8, "f2"): (
+            lambda i, k: ([k // 4 * 32 + i], k % 4),
+            lambda i, j: (i // 4 % 2 * 32 + j, i // 8 * 4 + i % 4),
+        ),
+    },
+    "gfx11": {
+        (16, 16, "f2"): (lambda i, k: ([i, i + 16], k), lambda i, j: (i % 2 * 16 + j, i // 2)),
+    },
+    "gfx12": {
+        (16, 16, "f2"): (
+            lambda i, k: ([k // 4 % 2 * 16 + i], k // 8 * 4 + k % 4),
+            lambda i, j: (i // 8 * 16 + j, i % 8),
+        ),
+    },
+}
+
+
+def test_matrix_instructions_have_amds_layouts(probes):
+    rng = np.random.default_rng(0)
+    for (size, depth, dtype), (operand, result) in LAYOUTS[probes.architecture[:-2]].items():
+        a, b = rng.integers(-9, 10, (2, size, depth))
+        c = rng.integers(-9, 10, (size, size))
+        lanes, element = operand(*np.indices(a.shape))
+        registers = np.zeros((2, probes.lanes, np.max(element) + 1), dtype)
+        for lane in lanes:
+            registers[:, lane, element] = a, b
+        where = result(*np.indices(c.shape))
+        d = np.zeros((probes.lanes, c.size // probes.lanes), "f4")
+        d[where] = c
+        kernel, block = f"product_{size}x{size}x{depth}", (probes.lanes, 1, 1)
+        probes.launch(kernel, *registers, d, block=block)
+        np.testing.assert_array_equal(d[where], a @ b.T + c)
+        if len(lanes) > 1:
+            registers[0, -1, 0] += 1
+            with pytest.raises(HipError, match="both halves"):
+                probes.launch(kernel, *registers, d, block=block)

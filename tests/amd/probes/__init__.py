@@ -43,6 +43,7 @@ class Probes:
         self.assembly = edit(stem.with_suffix(".s").read_text())
         stem.with_suffix(".s").write_text(self.assembly)
         library.load().emulator_add_code_object(bytes(stem))
+        self.architecture = architecture
         self.device = library.device(architecture)
         self.lanes = 64 if architecture.startswith("gfx9") else 32
 

@@ -57,8 +57,35 @@ KERNEL positions(int* z) {
 }
 
 extern SHARED float lds[];
+
 KERNEL strided(const float* x, float* z, int stride) {
   lds[Thread() * stride] = x[Thread() / 2];
   Barrier();
   z[Thread()] = lds[0];
 }
+
+// One matrix instruction on registers as they lie in memory, lane after lane.
+template <class T, int kCount>
+using Vector = T __attribute__((ext_vector_type(kCount)));
+
+#define PRODUCT(name, In, Out, instruction, ...)                                                 \
+  KERNEL name(const In* a, const In* b, Out* c) {                                                \
+    c[Thread()] = instruction(a[Thread()], b[Thread()], c[Thread()] __VA_OPT__(, ) __VA_ARGS__); \
+  }
+
+using f16x4 = Vector<f16, 4>;
+using f16x8 = Vector<f16, 8>;
+using f16x16 = Vector<f16, 16>;
+using f32x4 = Vector<float, 4>;
+using f32x8 = Vector<float, 8>;
+using f32x16 = Vector<float, 16>;
+
+#if defined(__GFX9__)
+PRODUCT(product_16x16x4, float, f32x4, __builtin_amdgcn_mfma_f32_16x16x4f32, 0, 0, 0)
+PRODUCT(product_16x16x16, f16x4, f32x4, __builtin_amdgcn_mfma_f32_16x16x16f16, 0, 0, 0)
+PRODUCT(product_32x32x8, f16x4, f32x16, __builtin_amdgcn_mfma_f32_32x32x8f16, 0, 0, 0)
+#elif defined(__GFX11__)
+PRODUCT(product_16x16x16, f16x16, f32x8, __builtin_amdgcn_wmma_f32_16x16x16_f16_w32)
+#else
+PRODUCT(product_16x16x16, f16x8, f32x8, __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12)
+#endif

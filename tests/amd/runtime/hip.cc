@@ -15,7 +15,6 @@ namespace {
 enum Status {
   kInvalidValue = 1,
   kOutOfMemory = 2,
-  kInvalidConfiguration = 9,
   kNoDevice = 100,
   kInvalidDevice = 101,
   kInvalidImage = 200,
@@ -33,8 +32,6 @@ const char* Describe(int status) {
       return "invalid argument";
     case kOutOfMemory:
       return "out of memory";
-    case kInvalidConfiguration:
-      return "invalid configuration argument";
     case kNoDevice:
       return "no ROCm-capable device is detected";
     case kInvalidDevice:
@@ -122,8 +119,7 @@ void CheckLimits(const Launch& launch) {
     Require(grid > 0 && block > 0, kInvalidValue, kernel.name, " has an empty grid or block");
     Require(block <= kMaxThreads && grid * block <= UINT32_MAX &&
                 grid <= (axis ? kMaxGridYZ : INT32_MAX),
-            kInvalidConfiguration, kernel.name, " has ", grid, " blocks of ", block, " on axis ",
-            axis);
+            kInvalidValue, kernel.name, " has ", grid, " blocks of ", block, " on axis ", axis);
     threads *= block;
   }
   Require(threads <= kernel.max_workgroup_size, kLaunchFailure, kernel.name, " has ", threads,
