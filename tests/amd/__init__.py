@@ -44,7 +44,7 @@ def _install():
     emulator = library.load()
     for architecture in ARCHITECTURES:
         for stem in modules(architecture):
-            emulator.emulator_add_code_object(bytes(stem))
+            library.add_code_object(stem)
     unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )

@@ -45,6 +45,12 @@ def device(architecture):
     return _devices[architecture]
 
 
+def add_code_object(stem):
+    """Makes <stem>.co loadable. What runs is its source, <stem>.s."""
+    image = stem.with_suffix(".co").read_bytes()
+    load().emulator_add_code_object(bytes(stem), image, len(image))
+
+
 def problems(stem):
     """Says of each line of <stem>.s that the emulator could not run why not."""
     return json.loads(load().emulator_problems(bytes(stem)))

@@ -30,7 +30,7 @@ def edit_kernel(text, kernel, old, new):
 @pytest.mark.skipif(not amd.ARCHITECTURES, reason="the build has no HIP kernels")
 def test_lost_stores_leave_nans_and_stray_ones_fail(tmp_path):
     architecture = amd.ARCHITECTURES[0]
-    shutil.copytree(LIBRARY_BUILD / "gpu" / architecture, tmp_path / "gpu" / architecture)
+    shutil.copytree(LIBRARY_BUILD / "gpu", tmp_path / "gpu")
     (tmp_path / assembly.LISTING).parent.mkdir(parents=True)
     shutil.copy(LIBRARY_BUILD / assembly.LISTING, tmp_path / assembly.LISTING)
     source = tmp_path / "gpu" / architecture / "elementwise.s"

@@ -42,7 +42,7 @@ class Probes:
             subprocess.run(command, check=True)
         self.assembly = edit(stem.with_suffix(".s").read_text())
         stem.with_suffix(".s").write_text(self.assembly)
-        library.load().emulator_add_code_object(bytes(stem))
+        library.add_code_object(stem)
         self.architecture = architecture
         self.device = library.device(architecture)
         self.lanes = 64 if architecture.startswith("gfx9") else 32

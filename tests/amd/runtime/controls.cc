@@ -51,10 +51,10 @@ AMD_EXPORT void* emulator_add_device(const char* architecture, bool listed) {
   return &state.devices.emplace_back(Device{int(state.devices.size()), {architecture}, listed});
 }
 
-// Makes <stem>.co loadable; <stem>.s must be its source.
-AMD_EXPORT void emulator_add_code_object(const char* stem) {
+// Makes the image loadable; <stem>.s must be its source.
+AMD_EXPORT void emulator_add_code_object(const char* stem, const char* image, int size) {
   const std::lock_guard lock(state.mutex);
-  state.code_objects.push_back({stem, ReadFile(Join(stem, ".co")), nullptr});
+  state.code_objects.push_back({stem, std::string(image, size), nullptr});
 }
 
 AMD_EXPORT void emulator_select(int ordinal, const char* pose) {
