@@ -14,8 +14,8 @@ namespace {
 using AttentionChunk = Chunk<ops::Attention::kInputCount>;
 
 // Queries are taken in blocks, so that a mask or a score array has at most this many elements
-// (256 MiB of float32), or those of one query.
-constexpr int64_t kMaxScores = int64_t{1} << 26;
+// (64 MiB of float32), or those of one query.
+constexpr int64_t kMaxScores = int64_t{1} << 24;
 
 // FlashAttentionScore's documented limits.
 constexpr int64_t kMaxFusedHeadDim = 768, kMaxFusedLength = 1'000'000, kMaxFusedBatch = 2'000'000;

@@ -1,5 +1,9 @@
 // The part of libnnopbase.so that custom operator libraries are generated against. With it, the
 // real libcust_opapi.so runs its BorderAlign as far as the kernel.
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
 #include "device/operator.h"
 
 using namespace npu;

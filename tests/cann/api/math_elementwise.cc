@@ -1,4 +1,7 @@
 // libopapi_math.so: conversions, arithmetic, comparisons and reductions.
+#include <cmath>
+#include <cstring>
+
 #include "device/operator.h"
 
 using namespace npu;

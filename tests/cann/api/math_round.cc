@@ -1,4 +1,7 @@
 // libopapi_math.so: Round in its four forms, with the vendor's faults.
+#include <algorithm>
+#include <cmath>
+
 #include "device/operator.h"
 
 using namespace npu;

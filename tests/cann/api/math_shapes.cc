@@ -1,4 +1,6 @@
 // libopapi_math.so: LinalgCross, Cat and Im2col.
+#include <cstring>
+
 #include "device/operator.h"
 
 using namespace npu;

@@ -1,4 +1,7 @@
 // libopapi_nn.so: activations and BatchNorm, by the formulas in the vendor's documents.
+#include <algorithm>
+#include <cmath>
+
 #include "device/operator.h"
 
 using namespace npu;

@@ -1,4 +1,6 @@
 // libopapi_nn.so: the operators of the matrix unit. Both round their result to the operands' dtype.
+#include <algorithm>
+
 #include "device/cube.h"
 #include "device/operator.h"
 

@@ -1,4 +1,7 @@
 // libacl_rt.so, formerly libascendcl.so.
+#include <cstring>
+#include <utility>
+
 #include "device/machine.h"
 #include "device/memory.h"
 

@@ -1,4 +1,8 @@
 // libopapi_transformer.so: FlashAttentionScore in the layout BNSD, with no dropout or shift.
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
 #include "device/cube.h"
 #include "device/operator.h"
 

@@ -1,4 +1,7 @@
 // mx_driving's BorderAlign kernel, with its faults.
+#include <algorithm>
+#include <cmath>
+
 #include "device/memory.h"
 #include "device/operator.h"
 

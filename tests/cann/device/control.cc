@@ -1,4 +1,6 @@
 // What the tests use to set the stand-in up and to look inside it.
+#include <utility>
+
 #include "device/machine.h"
 #include "device/memory.h"
 

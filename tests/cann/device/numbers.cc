@@ -1,5 +1,10 @@
 #include "device/numbers.h"
 
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+
 namespace npu {
 namespace {
 

@@ -1,5 +1,7 @@
 #include "device/operator.h"
 
+#include <cstring>
+
 #include "device/memory.h"
 
 namespace npu {

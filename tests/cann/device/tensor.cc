@@ -1,5 +1,9 @@
 #include "device/tensor.h"
 
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
 #include "device/machine.h"
 #include "device/memory.h"
 

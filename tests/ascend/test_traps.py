@@ -1,0 +1,197 @@
+"""Where CANN departs from our ops: first its answer, and then ours."""
+
+import ctypes
+
+import jax
+import numpy as np
+import pytest
+
+import jax_devops as jd
+from tests import cann
+from tests.ascend import raw
+from tests.ascend.calls import agrees, normal
+
+INT32 = np.iinfo(np.int32)
+
+
+def bits(x):
+    return np.asarray(x).tobytes()
+
+
+@pytest.mark.parametrize(
+    "dtype, x, decimals, theirs, ours",
+    [
+        ("float32", 3e38, 2, np.inf, 3e38),
+        ("float32", 1.5, 39, np.nan, 1.5),
+        ("float32", -1.5, -39, np.nan, -0.0),
+        ("float64", -0.3, 0, 0.0, -0.0),
+        ("float64", -3.0, -1, 0.0, -0.0),
+        ("int32", INT32.max, -1, INT32.min, INT32.max),
+    ],
+)
+def test_round(npu, x64, dtype, x, decimals, theirs, ours):
+    x = np.array([x], dtype)
+    np.testing.assert_equal(raw.run("aclnnRoundDecimals", x, decimals, x)[0].item(), theirs)
+    for inplace in (False, True):
+        got = jd.round(x, decimals, inplace=inplace, backend="ascend")
+        assert bits(got) == bits(np.array([ours], dtype))
+
+
+def test_round_int64_to_tens_is_refused(npu, x64):
+    x = np.array([27, 12])
+    assert raw.run("aclnnRoundDecimals", x, -1, x).tolist() == [20, 20]
+    with pytest.raises(jd.BackendError, match="int64 wrongly"):
+        jd.round(x, -1, backend="ascend")
+    # An exported program meets no Python check.
+    target = jax.ffi.ffi_call("jax_devops_ascend_round", jax.ShapeDtypeStruct(x.shape, x.dtype))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="int64 wrongly"):
+        target(x, decimals=-1).block_until_ready()
+
+
+@pytest.mark.parametrize(
+    "x, ours",
+    [(np.int32([4097, -3000]), [1, 72]), (np.float32([300, -np.inf]), [127, -128])],
+)
+def test_cast_out_of_range(npu, x, ours):
+    int8 = ctypes.c_int(raw.DTYPES["int8"])
+    assert not (raw.run("aclnnCast", x, int8, np.zeros(2, np.int8)) == ours).any()
+    assert jd.cast(x, "int8", backend="ascend").tolist() == ours
+
+
+def test_leaky_relu_keeps_a_float64_slope(npu, x64):
+    assert jd.leaky_relu(np.float64([-1]), 0.1, backend="ascend") == -0.1
+
+
+def test_cross_axis_depends_on_the_chip():
+    a, b = normal(3, 3), normal(3, 3, 3)
+    results = {}
+    for chip in ("Ascend910B", "Ascend950"):
+        with cann.activate(chip):
+            results[chip] = raw.run("aclnnLinalgCross", a, b, 0, b)
+            agrees(jd.cross, a, b, axis=0)
+    assert not np.allclose(*results.values())
+
+
+def test_ranks_beyond_eight(npu):
+    x = normal(*[2] * 9)
+    with pytest.raises(raw.CannError, match="more than 8"):
+        raw.run("aclnnRelu", x, x)
+    agrees(jd.softmax, x, axis=4)
+    # Neighbouring axes broadcast differently, so that none can be folded.
+    a, b = normal(*[2, 1] * 5, 3), normal(*[1, 2] * 5, 3)
+
+    def cross(a, b, backend):
+        for_each = lambda a, b: jd.cross(a, b, backend=backend)  # noqa: E731
+        for axes in [(0, None), (None, 0)] * 2:
+            for_each = jax.vmap(for_each, axes)
+        return for_each(a[:, 0, :, 0], b[0, :, 0])
+
+    agrees(cross, a, b)
+    agrees(jd.gemm, normal(*[2, 1] * 3, 2, 3), normal(*[1, 2] * 3, 3, 2))
+
+
+def test_attention_mask_is_inverted_and_hides_finitely(npu):
+    q, v = np.zeros((1, 1, 2, 1), np.float32), np.float32([10, 20]).reshape(1, 1, 2, 1)
+    mask = np.array([[True, False], [True, True]])
+    statistics, one = np.zeros((1, 1, 2, 8), np.float32), ctypes.c_double(1)
+    options = (None, None, None, mask, None, one, one, 9, 9, 1, b"BNSD", 0, 1)
+    theirs = raw.run("aclnnFlashAttentionScore", q, q, v, *options, statistics, statistics, None, q)
+    assert theirs.ravel().tolist() == [20, 15]
+    npu.take_calls()
+    assert jd.attention(q, q, v, mask=~mask, backend="ascend").ravel().tolist() == [20, 0]
+    assert "aclnnFlashAttentionScore" in npu.take_calls()
+
+
+@pytest.mark.parametrize("npu", ["Ascend910B", "Ascend950"], indirect=True)
+def test_attention_with_no_score_above_minus_infinity(npu):
+    q, k = np.ones((2, 1), np.float32), np.full((2, 1), -np.inf, np.float32)
+    assert not np.asarray(jd.attention(q, k, q, causal=True, backend="ascend")).any()
+
+
+@pytest.mark.parametrize("heads, size", [(300, 2), (1, 800)])
+def test_attention_beyond_the_fused_limits(npu, heads, size):
+    q, k = normal(heads, 2, size), normal(heads, 3, size)
+    agrees(jd.attention, q, k, k, tolerance=1e-5)
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("bias", [None, normal(3, 1)], ids=["fused", "composed"])
+def test_attention_in_blocks_of_queries(npu, bias):
+    q, k = normal(3, 1), normal(1_000_000, 1)
+    q = np.broadcast_to(q, (6, 3, 1))
+    npu.take_calls()
+    got = jd.attention(q, k, k, bias=bias, causal=True, backend="ascend").block_until_ready()
+    assert npu.take_calls().count("aclnnAny") == 2
+    wanted = jd.attention(q, k[:3], k[:3], bias=bias, causal=True, backend="xla")
+    np.testing.assert_allclose(got, wanted, rtol=1e-5)
+
+
+def test_float16_products_are_rounded_once(npu):
+    a = np.full((1, 1), 300, np.float16)
+    assert jd.gemm(a, a, alpha=0.25, backend="ascend") == np.float16(22500)
+    x, residual = a.reshape(1, 1, 1, 1), np.full((1, 1, 1, 1), -60000, np.float16)
+    assert jd.conv(x, x, residual=residual, backend="ascend") == 30000
+
+
+def test_padding_beyond_255(npu):
+    agrees(jd.conv, normal(1, 1, 2, 2), normal(1, 1, 2, 2), padding=(300, 1), stride=(100, 1))
+
+
+def row_of(*pixels):
+    """One image of one row, with the same pixels in four channels."""
+    return np.repeat(np.float32(pixels), 4).reshape(1, 1, -1, 4)
+
+
+def their_samples(features, boxes, pool_size=2, **options):
+    out = np.zeros((*boxes.shape[:2], pool_size + 1, 4), np.float32)
+    return raw.run("aclnnBorderAlign", features, boxes, pool_size, out, **options)
+
+
+def top_sides(features, box, pool_size=2):
+    """The vendor's samples along the top of `box`, and ours."""
+    boxes = np.tile(np.float32(box), (1, features.shape[2], 1))
+    ours = agrees(jd.border_sample, features, boxes, pool_size=pool_size, tolerance=1e-5)
+    return their_samples(features, boxes, pool_size)[0, 0, :, 0], ours[0, 0, :, 0]
+
+
+def test_border_negative_coordinates(npu):
+    theirs, ours = top_sides(row_of(10, 20), [-0.5, 0, 0.5, 0])
+    assert (theirs.tolist(), ours.tolist()) == ([5, 10, 15], [10, 10, 15])
+
+
+def test_border_zero_after_infinity(npu):
+    theirs, ours = top_sides(row_of(1, 1, np.inf, np.inf), [2.5, 0, 8.5, 0])
+    assert np.isnan(theirs[1:]).all() and not ours[1:].any()
+
+
+def test_border_steps_add_up_past_the_edge(npu):
+    theirs, ours = top_sides(row_of(7), [0, 0, 1, 0], pool_size=10)
+    assert (theirs[-1], ours[-1]) == (0, 7)
+
+
+def test_border_box_count(npu):
+    features, boxes = np.concatenate([row_of(1, 1), row_of(2, 2)]), np.zeros((2, 1, 4), np.float32)
+    assert their_samples(features, boxes)[:, 0, 0, 0].tolist() == [1, 1]
+    assert agrees(jd.border_sample, features, boxes, pool_size=2)[:, 0, 0, 0].tolist() == [1, 2]
+    many = np.abs(normal(2, 150, 4))
+    agrees(jd.border_sample, normal(2, 1, 2, 4), many, pool_size=1)
+
+
+@pytest.mark.parametrize("x, spare", [(-1, 128), (0, 0)], ids=["before-features", "past-boxes"])
+def test_border_reads_out_of_bounds(npu, x, spare):
+    features, boxes = row_of(10, 20), np.float32([[[x, 0, 1, 0]] * 2])
+    with pytest.raises(raw.CannError, match="507035"):
+        their_samples(features, boxes, spare=spare)
+    assert npu.take_misuses()
+    agrees(jd.border_sample, features, boxes, pool_size=2)
+
+
+@pytest.mark.parametrize(
+    "pixels, argmax", [([3, 7, 7, 7], 1), ([-np.inf] * 4, 0), ([9, 1, 1, np.nan], 2)]
+)
+def test_border_argmax_is_the_first_nan_or_maximum(npu, pixels, argmax):
+    # Each point lies on a pixel, but takes the next one too, with weight 0.
+    features, boxes = row_of(*pixels).transpose(0, 3, 1, 2), np.float32([[[0, 0, 3, 0]]])
+    results = [jax.ShapeDtypeStruct((1, 1, 1, 4), dtype) for dtype in ("float32", "int32")]
+    target = jax.ffi.ffi_call("jax_devops_ascend_border_align", results)
+    assert target(features, boxes, pool_size=3)[1][0, 0, 0, 0] == argmax
