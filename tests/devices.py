@@ -81,6 +81,11 @@ def is_spare_emulator(device, *case):
     return device.emulated and not device.leads
 
 
+def is_spare(device, *case):
+    """For `slow`: also plain JAX, which has no tiles and takes the longest to compile."""
+    return device.backend == "xla" or is_spare_emulator(device)
+
+
 def on(devices, names="", cases=((),), slow=_never, omit=_never):
     """Runs a test for each device, in its `device` fixture, and each case.
 

@@ -41,6 +41,7 @@ SMALL = [
     unary("softmax", 3, 10, 37, axis=1),
     unary("cast", 5, 211, dtype="bfloat16"),
     unary("cast", 5, 211, dtype="int8"),
+    unary("round", 5, 211, decimals=2),
     unary("round", 5, 211, decimals=-1),
     cross(67, 3),
     concat(5, 3, 64, 17),

@@ -83,7 +83,9 @@ def expected(op, sample, dtype):
 def results(device, op, dtype, samples):
     programs = {sample: function(op, sample, device.backend) for sample in samples}
     operands = [sample.operands(dtype) for sample in samples]
-    return run_each(("values", device.backend, op, dtype), programs, operands)
+    # A plain definition is the same code for every dtype; one meets the optimizer.
+    options = UNOPTIMIZED if device.backend == "xla" and dtype != "float32" else None
+    return run_each(("values", device.backend, op, dtype), programs, operands, options)
 
 
 def fail_on(faults):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from tests.devices import DEVICES, LEADERS, is_spare_emulator, on
+from tests.devices import DEVICES, LEADERS, is_spare, on
 from tests.ops import harness
 from tests.table import OPS
 from tests.table.dtypes import FLOATS, HALVES, eps, widen
@@ -89,7 +89,7 @@ def gradient_is_slow(device, op, dtype, tier):
         return True
     if device.backend == "cpu":
         return tier == "edges" and op.name not in ("conv", "attention")
-    return not device.leads or tier == "edges" or (tier == "core" and device.backend != "hip")
+    return is_spare(device) or tier == "edges" or (tier == "core" and device.backend != "hip")
 
 
 def gradient_is_needless(device, op, dtype, tier):
@@ -148,7 +148,7 @@ STEP = 1e-5
 FINITE_DIFFERENCE_TOLERANCE = 1e-7
 
 
-@on(DEVICES, "op", harness.EVERY_OP, is_spare_emulator)
+@on(DEVICES, "op", harness.EVERY_OP, is_spare)
 def test_finite_differences(device, op, x64):
     for sample in harness.accepted(device, op, "float64", typical(op, "float64")):
         check_finite_differences(device, op, sample)

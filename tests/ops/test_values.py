@@ -5,7 +5,7 @@ import pytest
 from hypothesis import strategies as st
 
 from jax_devops.backend import ascend_limits
-from tests.devices import DEVICES, is_spare_emulator, on
+from tests.devices import DEVICES, is_spare, is_spare_emulator, on
 from tests.ops import harness
 from tests.table.dtypes import FLOATS
 
@@ -57,7 +57,7 @@ def test_ascend_refuses_as_its_table_says(device, op, x64):
 
 
 @pytest.mark.parametrize("count", [6, pytest.param(25, marks=pytest.mark.ci)])
-@on(DEVICES, "op", harness.EVERY_OP, is_spare_emulator)
+@on(DEVICES, "op", harness.EVERY_OP, is_spare)
 def test_random_shapes(device, op, count):
     @hypothesis.seed(count)
     @hypothesis.settings(
