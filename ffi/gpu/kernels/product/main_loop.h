@@ -28,8 +28,7 @@ template <class Element, TileKind kKind>
 struct Block {
   using T = Element;
   static constexpr bool kPlain = kKind == TileKind::kPlain;
-  static constexpr TileShape kShape =
-      ShapeOf(kKind, sizeof(T), {kWaveSize, tile::kAsyncCopies, tile::kHasMatrixUnit<f16>});
+  static constexpr TileShape kShape = ShapeOf(kKind, sizeof(T), kFamily);
   static constexpr int kRows = kShape.rows, kColumns = kShape.columns, kDepth = kShape.depth;
   static constexpr int kWaveRows = kShape.wave_rows;
   static constexpr int kWaveColumns = kThreads / kWaveSize / kWaveRows;
@@ -133,7 +132,7 @@ class MainLoop {
       Barrier();
       Start(stage);
 #pragma nounroll
-      for (int step = 0; step < B::kSteps; ++step) ReadAndMultiply(stage, step);
+      for (int step = 0; step < B::kSteps; ++step) Multiply(Read(stage, step));
       Barrier();
     }
   }
@@ -161,7 +160,7 @@ class MainLoop {
           reading = reading == kStages - 1 ? 0 : reading + 1;
         }
         operands[(step + 1) % 2] = Read(stages[reading], (step + 1) % B::kSteps);
-        Multiply(operands[step % 2].a, operands[step % 2].b, 0);
+        Multiply(operands[step % 2]);
         if (step == 0) Copy(stages[writing]);
       }
     }
@@ -193,28 +192,11 @@ class MainLoop {
     return operands;
   }
 
-  template <class OperandA, class OperandB, int kCount>
-  JAX_DEVOPS_DEVICE void Multiply(const OperandA* a, const OperandB (&b)[kCount], int first) {
+  JAX_DEVOPS_DEVICE void Multiply(const Operands& operands) {
 #pragma unroll
     for (int i = 0; i < B::kDown; ++i) {
 #pragma unroll
-      for (int j = 0; j < kCount; ++j) tile::Mma(sums_.of[i][first + j], a[i], b[j]);
-    }
-  }
-
-  // Reads B in two halves where all operands at once would not fit beside the sums.
-  JAX_DEVOPS_DEVICE void ReadAndMultiply(const Stage& stage, int step) {
-    constexpr int kRegisters = (sizeof(Operands) + sizeof(sums_)) / 4;
-    constexpr int kPart = kRegisters > 176 ? B::kAcross / 2 : B::kAcross;
-    const int k = step * B::kStepTerms;
-    tile::OperandA<typename B::T> a[B::kDown];
-    ReadFragments<B::kBandRows>(a, stage.a, a_.major(), wave_row_, k);
-#pragma unroll
-    for (int first = 0; first < B::kAcross; first += kPart) {
-      tile::OperandB<typename B::T> b[kPart];
-      ReadFragments<B::kBandColumns>(b, stage.b, b_.major(), wave_column_ + first * B::kBandColumns,
-                                     k);
-      Multiply(a, b, first);
+      for (int j = 0; j < B::kAcross; ++j) tile::Mma(sums_.of[i][j], operands.a[i], operands.b[j]);
     }
   }
 

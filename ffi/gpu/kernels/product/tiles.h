@@ -1,6 +1,7 @@
 // The tile choices of gemm and conv, for kernels and launchers alike.
 #pragma once
 
+#include "gpu/family.h"
 #include "gpu/grid.h"
 #include "gpu/kernels/tile/layout.h"
 
@@ -12,13 +13,6 @@ inline constexpr int kThreads = 256;
 // loads cannot, and float64.
 enum class TileKind { kLarge, kSmall, kSkinny, kPlain };
 
-// What the choice depends on.
-struct Target {
-  int wave_size;
-  bool async_copies;
-  bool has_matrix_unit;  // For 16-bit floats.
-};
-
 struct TileShape {
   int rows, columns, depth;
   int wave_rows;  // The block's waves form a grid with this many rows.
@@ -26,19 +20,19 @@ struct TileShape {
   int resident;   // Blocks that are meant to share a compute unit.
 };
 
-constexpr TileShape ShapeOf(TileKind kind, int element_bytes, Target target) {
-  const int waves = kThreads / target.wave_size;
+constexpr TileShape ShapeOf(TileKind kind, int element_bytes, Family family) {
+  const int waves = kThreads / (family == Family::kCdna ? 64 : 32);
+  const bool async = family == Family::kNvidia;
   // Async stages stay within 99 KB, which every NVIDIA GPU since sm_80 gives a block. A single one
   // stays within 32 KB, so that two blocks share an AMD compute unit.
-  const auto stages = [&](int count) { return target.async_copies ? count : 1; };
-  const int large_resident = target.async_copies ? 1 : 2;
+  const auto stages = [&](int count) { return async ? count : 1; };
   switch (kind) {
     case TileKind::kLarge:
-      // 128 sums a thread leave room for a matrix unit's operands, but not for plain arithmetic's.
-      if (element_bytes == 2 && target.has_matrix_unit) {
-        return {256, 128, 32, waves / 2, stages(3), large_resident};
+      // Beside 128 sums, a thread has no room for the wide operands of RDNA 3 or plain arithmetic.
+      if (element_bytes == 2 && family != Family::kRdna2 && family != Family::kRdna3) {
+        return {256, 128, 32, waves / 2, stages(3), async ? 1 : 2};
       }
-      return {128, 128, 64 / element_bytes, 2, stages(4), large_resident};
+      return {128, 128, 64 / element_bytes, 2, stages(4), async ? 1 : 2};
     case TileKind::kSmall:
       return {128, 64, 128 / element_bytes, waves / 2, stages(3), 2};
     case TileKind::kSkinny:

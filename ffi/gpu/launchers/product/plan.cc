@@ -19,10 +19,6 @@ constexpr int64_t kBandHeight = 8;
 // Partial sums are stored in whole packs of results.
 int64_t PartialPitch(int64_t fast_size) { return CeilDiv(fast_size, 8) * 8; }
 
-Target TargetOf(const Device& device) {
-  return {device.wave_size, device.family == Family::kNvidia, device.family != Family::kRdna2};
-}
-
 double SplitBytes(const Problem& p) {
   return double(p.examples) * (p.rows_fastest ? p.n : p.m) *
          PartialPitch(p.rows_fastest ? p.m : p.n) * SizeOf(ComputeType(p.dtype));
@@ -31,7 +27,7 @@ double SplitBytes(const Problem& p) {
 double Cycles(const Problem& problem, const Plan& plan, int64_t tiles, const Device& device) {
   const TileShape& tile = plan.tile;
   const int bytes = SizeOf(problem.dtype);
-  const bool matrix = bytes == 2 && TargetOf(device).has_matrix_unit;
+  const bool matrix = bytes == 2 && device.family != Family::kRdna2;
   const double area = tile.rows * tile.columns;
   const double per_term = area / (matrix ? kMatrixProductsPerCycle : kPlainProductsPerCycle) +
                           (tile.rows + tile.columns) * bytes / kBytesPerCycle;
@@ -52,7 +48,7 @@ Plan ChoosePlan(const Problem& problem, std::initializer_list<TileKind> kinds, c
   Plan best{};
   best.cycles = std::numeric_limits<double>::infinity();
   for (const TileKind kind : kinds) {
-    const TileShape tile = ShapeOf(kind, SizeOf(problem.dtype), TargetOf(device));
+    const TileShape tile = ShapeOf(kind, SizeOf(problem.dtype), device.family);
     const int64_t tiles =
         CeilDiv(problem.m, tile.rows) * CeilDiv(problem.n, tile.columns) * problem.examples;
     const int64_t steps = Max<int64_t>(CeilDiv(problem.k, tile.depth), 1);
