@@ -14,8 +14,8 @@ from tests.native import LIBRARY_BUILD, ROOT
 
 SCRIPT = """
 import jax, numpy as np, jax_devops as jd
-print(jax.jit(jd.leaky_relu)(np.ones(4096, np.float32)).min())
-print(jax.jit(jd.celu)(np.ones(4096, np.float32)).min())
+print(np.isnan(jax.jit(jd.leaky_relu)(np.ones(4096, np.float32))).all())
+jax.jit(jd.celu)(np.ones(4096, np.float32)).block_until_ready()
 """
 
 
@@ -45,7 +45,7 @@ def test_lost_stores_leave_nans_and_stray_ones_fail(tmp_path):
         capture_output=True,
         text=True,
     )
-    assert done.stdout == "nan\n", done.stderr
+    assert done.stdout == "True\n", done.stderr
     message = r"JaxRuntimeError: .*jax_devops\.celu.*\n  in kernel celu_f32.*\n.*elementwise\.s:\d+"
     assert re.search(message, done.stderr), done.stderr
     assert re.search("write outside the call's buffers|write to operand 0", done.stderr)

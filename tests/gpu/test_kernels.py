@@ -1,6 +1,8 @@
 """Every shipped kernel runs, and is right, on every emulated architecture."""
 
 import os
+import subprocess
+import sys
 
 import jax
 import pytest
@@ -8,6 +10,7 @@ import pytest
 from tests import amd
 from tests.amd import assembly, library
 from tests.gpu.case import all_cases
+from tests.native import ROOT
 
 
 @pytest.mark.parametrize("architecture", amd.ARCHITECTURES)
@@ -31,3 +34,14 @@ def test_cases_are_right_and_launch_every_kernel(architecture):
         failures += [f"no case launches {kernel}" for kernel in sorted(idle)]
     if failures:
         pytest.fail("\n".join(failures), pytrace=False)
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("architecture", [name for name in amd.ARCHITECTURES if name == "gfx942"])
+def test_cases_are_right_on_a_gpu_of_real_size(architecture):
+    """With an MI300X's compute units, launchers split small problems more finely."""
+    script = "from tests.gpu.case import all_cases\nfor case in all_cases(): case.check('hip')"
+    command = [sys.executable, "-m", "tests.emulate", architecture, "-c", script]
+    environment = os.environ | {"AMD_EMULATOR_COMPUTE_UNITS": "304"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
