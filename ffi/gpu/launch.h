@@ -35,6 +35,8 @@ void Run(const ops::ConvInputGrad& op, const Stream& stream);
 void Run(const ops::ConvWeightGrad& op, const Stream& stream);
 
 // Attention.
+void Run(const ops::Attention& op, const Stream& stream);
+void Run(const ops::AttentionGrad& op, const Stream& stream);
 
 // The keys are "built_for" and, as far as they are known, "library", "version", "error" and for
 // each ordinal N "device N", "device N architecture" and "device N code", which is "" if none runs

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 
 from jax_devops import _native
-from jax_devops.backend import gpu_products
+from jax_devops.backend import gpu_attention, gpu_products
 from jax_devops.backend.base import Backend, KernelCall
 
 
@@ -19,6 +19,7 @@ def _softmax_workspace(call: KernelCall) -> int:
 WORKSPACE: dict[str, Callable[[KernelCall], int]] = {
     "softmax": _softmax_workspace,
     "softmax_grad": _softmax_workspace,
+    "attention": gpu_attention.attention_workspace,
     **gpu_products.WORKSPACE,
 }
 

@@ -149,12 +149,15 @@ JAX_DEVOPS_DEVICE OperandA<T> ToOperand(const Accumulator<T>& sums, int k = 0) {
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
       const float* pair = &sums.at[word % 2][word / 2 * 2];
-      operand.words[word] =
-          As<uint32_t>(__builtin_convertvector(Vector<float, 2>{pair[0], pair[1]}, Vector<T, 2>));
+      operand.words[word] = RoundPair<T>(pair[0], pair[1]);
     }
+  } else if constexpr (sizeof(T) == 4) {
+    operand = As<OperandA<T>>(sums);
   } else {
-    const auto own =
-        __builtin_convertvector(As<Vector<float, L::kColumns>>(sums), Vector<T, L::kColumns>);
+    Vector<uint32_t, L::kColumns / 2> own;
+#pragma unroll
+    for (int c = 0; c < L::kColumns; c += 2)
+      own[c / 2] = RoundPair<T>(sums.at[0][c], sums.at[0][c + 1]);
     if constexpr (L::kRun == L::kColumns) {
       operand = As<OperandA<T>>(own);
     } else {

@@ -130,6 +130,34 @@ JAX_DEVOPS_DEVICE Pack<uint32_t, 4> LoadBlocks(const T* row) {
 
 #endif
 
+// The low or the high halves of two words, in one.
+JAX_DEVOPS_DEVICE uint32_t Halves(uint32_t first, uint32_t second, bool high) {
+#if defined(__AMDGCN__)
+  return __builtin_amdgcn_perm(second, first, high ? 0x07060302 : 0x05040100);
+#else
+  return __nvvm_prmt(first, second, high ? 0x7632 : 0x5410);
+#endif
+}
+
+// Two floats rounded to a 16-bit type. Before gfx950, AMD has no instruction for bfloat16, and
+// rounding ties to even would take three times as long as rounding them away from 0.
+template <class T>
+JAX_DEVOPS_DEVICE uint32_t RoundPair(float first, float second) {
+#if defined(__AMDGCN__) && !defined(__gfx950__)
+  if constexpr (kSame<T, bf16>) {
+    return Halves(As<uint32_t>(first) + 0x8000, As<uint32_t>(second) + 0x8000, true);
+  }
+#endif
+  return As<uint32_t>(__builtin_convertvector(Vector<float, 2>{first, second}, Vector<T, 2>));
+}
+
+// Keeps AMD's scheduler from moving instructions across, where loading ahead would spill.
+JAX_DEVOPS_DEVICE void KeepOrder() {
+#if defined(__AMDGCN__)
+  __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
 // A copy of 16 bytes from global to shared memory, or of zeros if not `valid`. It is complete after
 // Finish, CommitCopies and an AwaitCopies that leaves fewer groups pending than were committed
 // since.
@@ -161,9 +189,11 @@ inline constexpr bool kAsyncCopies = true;
 class PackCopy {
  public:
   JAX_DEVOPS_DEVICE void Start(void* to, const void* from, bool valid) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
-                 "l"(from), "r"(valid ? 16 : 0)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred ignore; setp.eq.u32 ignore, %2, 0;"
+        " cp.async.cg.shared.global.L2::128B [%0], [%1], 16, ignore; }" ::"r"(SharedAddress(to)),
+        "l"(from), "r"(int{valid})
+        : "memory");
   }
   JAX_DEVOPS_DEVICE void Finish(void*) const {}
 };

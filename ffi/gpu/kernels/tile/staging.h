@@ -47,13 +47,18 @@ class Stager {
                                bool aligned) {
     aligned_ = aligned;
     if (!aligned) return CopyElements<kThreads>(tile, from, row_stride, rows, columns);
+    // One pointer and one bound serve all of a thread's packs, if they lie in one column.
+    const T* pack = from + (Row(0) * row_stride + Column(0));
+    const int rows_left = Column(0) < columns ? rows - Row(0) : 0;
 #pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
+    for (int i = 0; i < kCopies; ++i, pack += kRowStep * row_stride) {
       if (!InTile(i)) continue;
-      const T* pack = kRowStep
-                          ? from + (Row(0) * row_stride + Column(0)) + i * kRowStep * row_stride
-                          : from + (Row(i) * row_stride + Column(i));
-      copies_[i].Start(tile.At(Row(i), Column(i)), pack, Row(i) < rows && Column(i) < columns);
+      if constexpr (kRowStep != 0) {
+        copies_[i].Start(tile.At(Row(i), Column(i)), pack, i * kRowStep < rows_left);
+      } else {
+        copies_[i].Start(tile.At(Row(i), Column(i)), from + (Row(i) * row_stride + Column(i)),
+                         Row(i) < rows && Column(i) < columns);
+      }
     }
   }
 

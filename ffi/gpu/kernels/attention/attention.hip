@@ -1,0 +1,48 @@
+// Flash attention: a block owns a tile of queries and streams all the keys that they see.
+
+#include "gpu/kernels/attention/forward.h"
+
+namespace jax_devops::gpu::attention {
+namespace {
+
+struct QueryRows {
+  const Inputs& op;
+  int first;
+  int count;
+
+  JAX_DEVOPS_DEVICE int Query(int row) const { return first + row; }
+  JAX_DEVOPS_DEVICE int64_t Q(int row) const { return Query(row) * op.q_row; }
+  JAX_DEVOPS_DEVICE int64_t Bias(int row) const { return Query(row) * op.bias_row; }
+  JAX_DEVOPS_DEVICE int64_t Mask(int row) const { return Query(row) * op.mask_row; }
+};
+
+template <class T, int kWidth>
+JAX_DEVOPS_DEVICE void Attend(const ForwardParams& p) {
+  constexpr Blocking B = BlockingOf(kFamily, sizeof(T), kWidth, Pass::kForward);
+  const auto& op = p.op;
+  const Turn turn = TurnOf(p.schedule, BlockIndex(p.grid));
+  const auto at = op.batch.At(turn.example);
+  const Example<T> example(op, at);
+  const int first = (p.row_tiles - 1 - turn.rank) * B.rows();
+  const QueryRows rows{op, first, Within(op.queries - first, B.rows())};
+
+  Forward<T, B> forward{p.scaling};
+  forward.Run(op, example, rows, 0, example.KeysEnd(rows.Query(rows.count - 1)), p.aligned);
+
+  T* out = static_cast<T*>(op.out) + at[Inputs::kOut];
+  float* lse = static_cast<float*>(op.lse) + at[Inputs::kLse];
+  forward.Store(
+      rows.count, op.value_dim, p.aligned,
+      [&](int row) { return out + rows.Query(row) * op.out_row; },
+      [&](int row, float maximum, float total) { lse[rows.Query(row)] = maximum + Log(total); });
+}
+
+}  // namespace
+
+#define JAX_DEVOPS_KERNELS(T, width)                                           \
+  JAX_DEVOPS_KERNEL(kThreads) attention_##width##_##T(const ForwardParams p) { \
+    Attend<T, width>(p);                                                       \
+  }
+JAX_DEVOPS_FOR_EACH_HEAD(JAX_DEVOPS_KERNELS)
+
+}  // namespace jax_devops::gpu::attention

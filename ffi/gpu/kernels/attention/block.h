@@ -1,0 +1,86 @@
+// A block's place in the grid, its waves' shares and its LDS.
+#pragma once
+
+#include "gpu/kernels/attention/params.h"
+#include "gpu/kernels/tile/fragment.h"
+
+// X(type, width) for each tiled kernel of a pass.
+#define JAX_DEVOPS_FOR_EACH_HEAD(X) \
+  X(f16, 64)                        \
+  X(f16, 128) X(f16, 256) X(bf16, 64) X(bf16, 128) X(bf16, 256) X(f32, 64) X(f32, 128) X(f32, 256)
+
+namespace jax_devops::gpu::attention {
+
+using tile::kFragment;
+
+inline constexpr int kThreads = kWaves * kWaveSize;
+
+template <int kCount, class Body>
+JAX_DEVOPS_DEVICE void Unrolled(Body body) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) body(i);
+}
+
+// A block's example, and its rank among that example's blocks. Low ranks start first.
+struct Turn {
+  int64_t example;
+  int rank;
+};
+
+JAX_DEVOPS_DEVICE Turn TurnOf(const Schedule& schedule, int64_t block) {
+  const int64_t first = schedule.per_section.Quotient(block) * kSection;
+  const int64_t within = schedule.per_section.Remainder(block);
+  if (first + kSection <= schedule.examples)
+    return {first + within % kSection, int(within / kSection)};
+  return {first + schedule.last_section.Remainder(within),
+          int(schedule.last_section.Quotient(within))};
+}
+
+// How many of `size` rows lie before `end`, counted from the first of them.
+JAX_DEVOPS_DEVICE int Within(int end, int size) { return Min(Max(end, 0), size); }
+
+// Zero, but the compiler must take it to vary with the loop's position. It would otherwise compute
+// every address ahead of the loop, even of paths not taken, and spill sums to hold them.
+JAX_DEVOPS_DEVICE int UnhoistableZero(int position) { return unsigned(position) / kMostRows; }
+
+// Ends a branch that resembles another, at no cost. The compiler would otherwise merge the two and
+// choose between their operands, which then need a second set of registers.
+JAX_DEVOPS_DEVICE void Unmerged() { WaveBarrier(); }
+
+// Tells the compiler that a pointer from LDS leads to global memory.
+template <class T>
+JAX_DEVOPS_DEVICE T* Global(T* pointer) {
+  return (T*)reinterpret_cast<__attribute__((address_space(1))) T*>(
+      reinterpret_cast<uintptr_t>(pointer));
+}
+
+// The share of a block's work that this wave does.
+template <Blocking B>
+struct Share {
+  static constexpr int kRows = B.fragments * kFragment;
+  static constexpr int kFeatures = B.width / B.column_waves;
+  static constexpr int kStreamed = B.tile / B.key_waves;
+
+  unsigned wave = WaveIndex();
+  int row = wave % B.row_waves() * kRows;
+  int feature = wave / B.row_waves() % B.column_waves * kFeatures;
+  int part = wave / (B.row_waves() * B.column_waves) % B.key_waves;
+  int streamed = part * kStreamed;
+};
+
+template <class T, Blocking B>
+struct Shared {
+  using Slot = tile::LdsTile<T, B.tile, B.width>;
+  using Owned = tile::LdsTile<T, B.rows(), B.width>;
+  static_assert(sizeof(Slot) == B.tile * B.row_bytes());
+
+  JAX_DEVOPS_DEVICE static Slot& slot(int i) { return DynamicShared<Slot>()[i % B.slots]; }
+  JAX_DEVOPS_DEVICE static Owned& owned(int i) {
+    return reinterpret_cast<Owned*>(DynamicShared<Slot>() + B.slots)[i];
+  }
+  JAX_DEVOPS_DEVICE static float* statistics() {
+    return reinterpret_cast<float*>(&owned(B.resident ? 0 : B.owned));
+  }
+};
+
+}  // namespace jax_devops::gpu::attention

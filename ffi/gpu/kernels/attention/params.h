@@ -1,0 +1,104 @@
+// What the attention launchers hand to their kernels.
+#pragma once
+
+#include "gpu/kernels/attention/blocking.h"
+#include "ops/attention.h"
+
+namespace jax_devops::gpu::attention {
+
+// Causal blocks differ in length, so the longest start first; but blocks that run together should
+// share their keys in L2. So examples go in sections, and within one the example varies fastest.
+// A multiple of 8 keeps an example on one die of the MI300, which deals blocks to its dies in turn.
+inline constexpr int kSection = 16;
+
+struct Schedule {
+  int64_t examples;
+  WideDivisor per_section;   // kSection times the blocks of one example.
+  WideDivisor last_section;  // Its examples.
+};
+
+// Without a bias, a positive scale keeps the order of the scores, so it can wait until the exponent
+// at no cost.
+struct Scaling {
+  bool scales_first;
+  float first, unit;  // What scores are multiplied by at once, and what is left.
+  float to_power;     // `unit` times log2(e).
+};
+
+struct ForwardParams {
+  Grid grid;
+  ops::Attention op;
+  Scaling scaling;
+  Schedule schedule;
+  int row_tiles;
+  bool aligned;  // All rows start and end on 16-byte boundaries.
+};
+
+// Neighbouring examples that differ only in q, bias and mask: their rows may share a block.
+struct HeadGroup {
+  Divisor heads;
+  int64_t q_stride, bias_stride, mask_stride;
+};
+
+// For each example, query and part of the keys: a normalized result, and the maximum and the sum of
+// weights behind it.
+struct Partials {
+  float* results;     // [examples, queries, parts, width]
+  float* statistics;  // [examples, queries, parts, 2]
+  int parts, width;
+};
+
+struct DecodeParams {
+  Grid grid;
+  ops::Attention op;
+  Scaling scaling;
+  HeadGroup group;
+  WideDivisor row_tiles, splits;
+  Partials partials;
+  bool aligned;
+};
+
+inline constexpr int kMergeThreads = 256;
+
+struct MergeParams {
+  Grid grid;
+  ops::Attention op;
+  WideDivisor queries;
+  Partials partials;
+};
+
+enum class Result { kDq, kDk, kDv, kNone };
+
+template <class T>
+JAX_DEVOPS_INLINE T Pick(Result result, T dq, T dk, T dv) {
+  return result == Result::kDq ? dq : result == Result::kDk ? dk : dv;
+}
+
+// Each element of dbias has one writer: a block that owns its query, or its key if it is a sum.
+constexpr Result DbiasWriter(const ops::AttentionGrad& op) {
+  return !op.dbias ? Result::kNone : op.dbias_row ? Result::kDq : Result::kDk;
+}
+
+struct BackwardParams {
+  Grid grid;
+  ops::AttentionGrad op;
+  float scale;
+  Result dbias_writer;
+  Schedule schedule;
+  int query_tiles, key_tiles;
+  bool aligned;
+};
+
+// The features of a result that one wave of a plain kernel sums.
+inline constexpr int kPlainSlice = 128;
+
+template <class Op>
+struct PlainParams {
+  Grid grid;
+  Op op;
+  int64_t tasks;
+  WideDivisor rows, slices;
+  Result result;  // Going backward.
+};
+
+}  // namespace jax_devops::gpu::attention

@@ -1,0 +1,77 @@
+// The bias, the mask and the edges of the visible range, applied to a wave's scores.
+#pragma once
+
+#include "gpu/kernels/attention/sums.h"
+
+namespace jax_devops::gpu::attention {
+
+// A row of the bias or the mask, from `column` on. Columns from `end` on repeat the last one, so
+// that every address is valid.
+struct Line {
+  const void* array;  // Null if there is none.
+  int64_t row_start;
+  unsigned stride;
+  int column, end;
+
+  // Each address is one multiply-add, so none needs a register for long.
+  template <class E>
+  JAX_DEVOPS_DEVICE E Read(unsigned step) const {
+    const unsigned first = Min(column, end - 1), last = end - 1 - first;
+    const E* start = Global(static_cast<const E*>(array)) + (row_start + uint64_t{first} * stride);
+    const uint64_t bytes = uint64_t{Min(step, last)} * (stride * unsigned{sizeof(E)});
+    return *reinterpret_cast<const E*>(reinterpret_cast<const char*>(start) + bytes);
+  }
+};
+
+struct RowTerms {
+  Line bias, mask;
+  bool float_bias;
+  int from, to;  // The columns in sight.
+};
+
+// `terms_of(r, column)` gives the RowTerms of the lane's row r, from `column` on. The loop over
+// rows, 32 columns at a time, stays rolled: off the main path, code and registers cost more than
+// branches.
+template <class T, int kM, int kN, class TermsOf>
+JAX_DEVOPS_DEVICE void ApplyTerms(Sums<T, kM, kN>& scores, TermsOf terms_of) {
+  using S = Sums<T, kM, kN>;
+  constexpr unsigned kPieces = CeilDiv(kN * kFragment, 32), kCount = S::kColumns / kPieces;
+#pragma nounroll
+  for (unsigned turn = 0; turn < S::kRows * kPieces; ++turn) {
+    const RowTerms terms = terms_of(turn / kPieces, S::FirstColumn() + turn % kPieces * 32);
+
+    // One bit for each column.
+    const auto before = [](int column) { return column < 32 ? (1u << Max(column, 0)) - 1 : ~0u; };
+    uint32_t seen = before(terms.to) & ~before(terms.from);
+    if (terms.mask.array) {
+      uint32_t allowed = 0;
+      Unrolled<kCount>([&](int c) {
+        allowed |= uint32_t{terms.mask.Read<uint8_t>(S::Step(c)) != 0} << S::Step(c);
+      });
+      seen &= allowed;
+    }
+
+    float bias[kCount] = {};
+    const auto load = [&]<class E>(E) {
+      Unrolled<kCount>([&](int c) { bias[c] = float(terms.bias.Read<E>(S::Step(c))); });
+    };
+    if (terms.bias.array && (sizeof(T) == 4 || terms.float_bias)) {
+      load(float());
+    } else if (terms.bias.array) {
+      load(T());
+    }
+
+    // Registers cannot be indexed.
+#pragma unroll
+    for (unsigned each = 0; each < S::kRows * kPieces; ++each) {
+      if (each != turn) continue;
+      Unrolled<kCount>([&](int c) {
+        float& score = scores(each / kPieces, each % kPieces * kCount + c);
+        score = seen >> S::Step(c) & 1 ? score + bias[c] : -kInfinity;
+      });
+      Unmerged();
+    }
+  }
+}
+
+}  // namespace jax_devops::gpu::attention

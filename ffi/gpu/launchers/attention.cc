@@ -1,0 +1,164 @@
+#include <algorithm>
+#include <bit>
+#include <numbers>
+#include <string>
+
+#include "gpu/kernels/attention/params.h"
+#include "gpu/launch.h"
+#include "gpu/runtime/device.h"
+
+namespace jax_devops::gpu {
+namespace {
+
+using namespace attention;
+using Inputs = ops::AttentionInputs;
+
+// Decoding wants this many blocks per compute unit to keep memory busy,
+constexpr int kDecodeBlocksPerUnit = 4;
+// but a block with fewer keys than this spends more on its start and its partial results.
+constexpr int kLeastSplitKeys = 128;
+// Up to this many rows per group of heads, full tiles of queries would be mostly padding.
+constexpr int kFewRows = 32;
+// With fewer keys for each of a block's 16 rows, its partial results would outweigh them.
+constexpr int kLeastKeysPerRow = 4;
+
+bool Tiled(const Inputs& op) {
+  return op.dtype != Dtype::kF64 && std::max(op.head_dim, op.value_dim) <= kMostWidth &&
+         std::max({op.queries, op.keys, op.q_row, op.k_row, op.v_row, op.out_row}) < kMostRows;
+}
+
+Blocking BlockingFor(const Inputs& op, const Device& device, Pass pass) {
+  const auto features =
+      static_cast<unsigned>(std::max({op.head_dim, op.value_dim, int64_t{kLeastWidth}}));
+  return BlockingOf(device.family, SizeOf(op.dtype), static_cast<int>(std::bit_ceil(features)),
+                    pass);
+}
+
+int Tiles(int64_t rows, const Blocking& blocking) {
+  return static_cast<int>(CeilDiv(rows, blocking.rows()));
+}
+
+// Every stride is a multiple of its array's features, so these decide for all rows.
+bool Aligned(const Inputs& op, std::initializer_list<const void*> more) {
+  const int size = SizeOf(op.dtype);
+  return Alignment({op.q, op.k, op.v}, {op.head_dim * size, op.value_dim * size}) == 16 &&
+         Alignment(more) == 16;
+}
+
+template <class Params>
+void LaunchTiled(const Stream& stream, const char* module, const Blocking& blocking, int64_t blocks,
+                 const Params& params) {
+  const std::string name =
+      std::string(module) + "_" + std::to_string(blocking.width) + "_" + Suffix(params.op.dtype);
+  Launch(stream, {module, name},
+         {blocks, kWaves * DeviceOf(stream).wave_size, blocking.shared_bytes()}, params);
+}
+
+Scaling ScalingOf(const Inputs& op) {
+  const auto scale = static_cast<float>(op.scale);
+  const bool waits = !op.bias && scale > 0x1p-100f && scale < 0x1p100f;
+  const float unit = waits ? scale : 1;
+  return {!waits, scale, unit, static_cast<float>(unit * std::numbers::log2e)};
+}
+
+Schedule ScheduleOf(int64_t examples, int64_t blocks_each) {
+  return {examples, WideDivisor(kSection * blocks_each),
+          WideDivisor((examples - 1) % kSection + 1)};
+}
+
+// A result without features still has its lse or its dbias.
+template <class Op>
+void LaunchPlain(const Stream& stream, const std::string& name, const Op& op, int64_t rows,
+                 int64_t features, Result result = {}) {
+  if (rows == 0) return;
+  const int64_t slices = std::max<int64_t>(CeilDiv(features, kPlainSlice), 1);
+  const int64_t tasks = op.batch.count * rows * slices;
+  Launch(stream, {"attention_plain", name + Suffix(op.dtype)},
+         {CeilDiv(tasks, kWaves), kWaves * DeviceOf(stream).wave_size},
+         PlainParams<Op>{{}, op, tasks, WideDivisor(rows), WideDivisor(slices), result});
+}
+
+HeadGroup GroupOf(const ops::Attention& op) {
+  const int axis = op.batch.rank - 1;
+  if (axis < 0 || op.batch.dims[axis] > kMostRows / op.queries) return {};
+  const auto stride = [&](int array) { return op.batch.strides[array][axis]; };
+  if (stride(op.kK) || stride(op.kV) || stride(op.kQOffset) || stride(op.kKvLength)) return {};
+  return {Divisor(op.batch.dims[axis]), stride(op.kQ), stride(op.kBias), stride(op.kMask)};
+}
+
+// Runs the decoding kernels if they suit the call and the workspace holds their partial results.
+bool TryDecode(const ops::Attention& op, const Stream& stream, int64_t forward_blocks) {
+  const Device& device = DeviceOf(stream);
+  const HeadGroup group = GroupOf(op);
+  const int64_t rows = op.queries * group.heads.value;
+  const bool starved = 4 * forward_blocks <= device.compute_units && op.keys >= 4 * kLeastSplitKeys;
+  const bool few = rows <= kFewRows || op.queries <= kFewRows / 4;
+  if (!starved && !(few && op.keys >= kLeastKeysPerRow * std::min<int64_t>(rows, 16))) return false;
+
+  const Blocking blocking = BlockingFor(op, device, Pass::kDecode);
+  const int64_t row_tiles = Tiles(rows, blocking);
+  const int64_t blocks = op.batch.count / group.heads.value * row_tiles;
+  const int64_t queries = op.batch.count * op.queries;
+  const int64_t split_bytes = blocking.key_waves * (blocking.width + 2) * int64_t{sizeof(float)};
+  const int64_t splits =
+      std::min({std::max<int64_t>(kDecodeBlocksPerUnit * device.compute_units / blocks, 1),
+                std::max<int64_t>(op.keys / kLeastSplitKeys, 1),
+                stream.workspace_bytes / split_bytes / queries});
+  if (splits == 0 || Alignment({stream.workspace}) != 16) return false;
+
+  const int parts = static_cast<int>(splits) * blocking.key_waves;
+  float* results = static_cast<float*>(stream.workspace);
+  const Partials partials{results, results + queries * parts * blocking.width, parts,
+                          blocking.width};
+  LaunchTiled(stream, "attention_decode", blocking, blocks * splits,
+              DecodeParams{{},
+                           op,
+                           ScalingOf(op),
+                           group,
+                           WideDivisor(row_tiles),
+                           WideDivisor(splits),
+                           partials,
+                           Aligned(op, {})});
+  Launch(stream, {"attention_decode", "attention_merge_" + Suffix(op.dtype)},
+         {queries, kMergeThreads}, MergeParams{{}, op, WideDivisor(op.queries), partials});
+  return true;
+}
+
+}  // namespace
+
+void Run(const ops::Attention& op, const Stream& stream) {
+  if (op.batch.count == 0 || op.queries == 0) return;
+  if (!Tiled(op)) return LaunchPlain(stream, "attention_plain_", op, op.queries, op.value_dim);
+  const Blocking blocking = BlockingFor(op, DeviceOf(stream), Pass::kForward);
+  const int tiles = Tiles(op.queries, blocking);
+  const int64_t blocks = op.batch.count * tiles;
+  if (TryDecode(op, stream, blocks)) return;
+  LaunchTiled(
+      stream, "attention", blocking, blocks,
+      ForwardParams{
+          {}, op, ScalingOf(op), ScheduleOf(op.batch.count, tiles), tiles, Aligned(op, {op.out})});
+}
+
+void Run(const ops::AttentionGrad& op, const Stream& stream) {
+  if (op.batch.count == 0 || op.queries + op.keys == 0) return;
+  if (!Tiled(op)) {
+    LaunchPlain(stream, "attention_grad_plain_", op, op.queries, op.head_dim, Result::kDq);
+    LaunchPlain(stream, "attention_grad_plain_", op, op.keys, op.head_dim, Result::kDk);
+    LaunchPlain(stream, "attention_grad_plain_", op, op.keys, op.value_dim, Result::kDv);
+    return;
+  }
+  const Blocking blocking = BlockingFor(op, DeviceOf(stream), Pass::kBackward);
+  const int query_tiles = Tiles(op.queries, blocking), key_tiles = Tiles(op.keys, blocking);
+  const int tiles = query_tiles + 2 * key_tiles;
+  LaunchTiled(stream, "attention_grad", blocking, op.batch.count * tiles,
+              BackwardParams{{},
+                             op,
+                             static_cast<float>(op.scale),
+                             DbiasWriter(op),
+                             ScheduleOf(op.batch.count, tiles),
+                             query_tiles,
+                             key_tiles,
+                             Aligned(op, {op.dout, op.dq, op.dk, op.dv})});
+}
+
+}  // namespace jax_devops::gpu

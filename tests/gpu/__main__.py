@@ -1,0 +1,24 @@
+"""Runs the kernels' cases without pytest, as a sanitizer wants them."""
+
+import argparse
+import sys
+
+import jax
+
+from tests.gpu.case import all_cases
+
+parser = argparse.ArgumentParser("python -m tests.gpu", description=__doc__)
+parser.add_argument("backend", choices=("hip", "cuda"))
+parser.add_argument("shard", type=int, nargs="?", default=0, help="the first case to run")
+parser.add_argument("shards", type=int, nargs="?", default=1, help="the step between cases")
+options = parser.parse_args()
+
+cases, failures = all_cases()[options.shard :: options.shards], 0
+for case in cases:
+    try:
+        case.check(options.backend)
+    except (AssertionError, jax.errors.JaxRuntimeError) as error:
+        failures += 1
+        print(f"{case}: {error}")
+print(f"{len(cases) - failures} of {len(cases)} cases passed")
+sys.exit(1 if failures or not cases else 0)

@@ -1,0 +1,135 @@
+"""Attention at shapes that launch every kernel and cross each edge of its tiles.
+
+Blocks own 16 to 128 rows and stream tiles of 16 to 64, and heads are padded to 64, 128 or 256.
+"""
+
+import numpy as np
+
+import jax_devops as jd
+from tests.gpu.case import Case, bools, normal
+
+
+def attention(name, dtype, queries, keys, head_dim, value_dim=None, *, heads=(), kv=None, **kwargs):
+    kv = heads if kv is None else kv
+    return Case(
+        f"attention-{name}-{dtype}",
+        jd.attention,
+        normal((*heads, queries, head_dim), dtype),
+        normal((*kv, keys, head_dim), dtype),
+        normal((*kv, keys, head_dim if value_dim is None else value_dim), dtype),
+        **kwargs,
+    )
+
+
+def positions(*values):
+    return np.array(values, np.int32)
+
+
+def without_row(mask, row):
+    mask = mask.copy()
+    mask[row] = False
+    return mask
+
+
+def interleaved(q, k, v, backend):
+    with jd.use_backend(backend):
+        return jd.nn.dot_product_attention(q, k, v, is_causal=True)
+
+
+SPARSE = without_row(np.random.default_rng(0).random((37, 70)) < 0.3, 5)
+
+CASES = [
+    # Every tiled kernel, forward and backward.
+    attention("causal", "bfloat16", 133, 133, 64, causal=True, grad=True),
+    attention("full", "bfloat16", 33, 129, 128, grad=True),
+    attention("wide", "bfloat16", 66, 35, 256, causal=True, q_offset=-3, grad=True),
+    attention("odd", "float16", 37, 70, 21, 13, mask=SPARSE, scale=-0.4, grad=True),
+    attention("bias", "float16", 35, 66, 80, 96, bias=normal((35, 66), "float16"), grad=True),
+    # The gradient of this bias is in float32, but derives from a result in float16.
+    attention(
+        "narrow-values",
+        "float16",
+        15,
+        34,
+        130,
+        8,
+        bias=normal((34,), "float32"),
+        tol=2**-9,
+        grad=True,
+    ),
+    attention(
+        "cache",
+        "float32",
+        67,
+        70,
+        16,
+        heads=(2,),
+        causal=True,
+        q_offset=positions(3, -40),
+        kv_length=positions(50, 99),
+        bias=normal((2, 67, 70), "float32"),
+        grad=True,
+    ),
+    attention("odd", "float32", 18, 35, 67, 70, bias=normal((18, 1), "float32"), grad=True),
+    attention("wide-values", "float32", 34, 18, 8, 256, mask=bools((18,)), grad=True),
+    # Decoding: heads that share keys share a block, and the keys are split among blocks.
+    attention(
+        "decode",
+        "bfloat16",
+        1,
+        600,
+        32,
+        heads=(2, 6),
+        kv=(2, 2),
+        grouped=True,
+        kv_length=positions(590, 0)[:, None],
+    ),
+    attention(
+        "decode",
+        "float16",
+        3,
+        530,
+        24,
+        heads=(3,),
+        kv=(1,),
+        causal=True,
+        q_offset=300,
+        bias=normal((3, 3, 530), "float32"),
+        mask=bools((3, 1, 530)),
+    ),
+    attention("decode", "float32", 2, 520, 7),
+    attention("many-heads", "bfloat16", 2, 65, 8, heads=(19,), kv=(1,)),
+    attention("long", "float16", 40, 513, 8, causal=True, q_offset=473),
+    *(
+        attention(f"decode-{width}", dtype, 1, 67, width)
+        for width in (128, 200)
+        for dtype in ("float16", "bfloat16", "float32")
+    ),
+    attention("two-sections", "bfloat16", 33, 3, 8, heads=(18,)),
+    Case(
+        "attention-interleaved-heads",
+        interleaved,
+        normal((2, 20, 4, 16), "bfloat16"),
+        normal((2, 24, 2, 16), "bfloat16"),
+        normal((2, 24, 2, 16), "bfloat16"),
+        grad=True,
+    ),
+    # The plain kernels.
+    attention(
+        "plain",
+        "float64",
+        37,
+        70,
+        5,
+        3,
+        causal=True,
+        q_offset=60,
+        kv_length=68,
+        mask=SPARSE,
+        bias=normal((37, 70), "float64"),
+        grad=True,
+    ),
+    attention("plain", "float32", 3, 5, 260, bias=normal((5,), "float32"), grad=True),
+    attention("plain", "bfloat16", 2, 3, 4, 300, grad=True),
+    attention("plain", "float16", 2, 3, 257, 4, grad=True),
+]
