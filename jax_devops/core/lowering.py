@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from jax_devops.core.op import Op
 
 _PLATFORMS = ("cpu", "rocm", "cuda")
+# What a back end sees of a symbolic size. Workspace is only advice, and handlers check limits
+# again.
+_NOMINAL_SIZE = 8
 _warned: set[tuple[str, str, Any]] = set()
 
 
@@ -31,6 +34,11 @@ class _Refusal(Exception):
 
 def _struct(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+
+def _nominal(x: Any) -> jax.ShapeDtypeStruct:
+    shape = tuple(_NOMINAL_SIZE if jax.export.is_symbolic_dim(n) else n for n in x.shape)
+    return jax.ShapeDtypeStruct(shape, x.dtype)
 
 
 @dataclass(frozen=True)
@@ -49,8 +57,9 @@ class Launch:
         **attributes: Any,
     ) -> Any:
         name, backend = self.op.name, self.backend
+        wanted = tuple(results or self.results)
         call = KernelCall(
-            name, tuple(map(_struct, operands)), tuple(results or self.results), attributes
+            name, tuple(map(_nominal, operands)), tuple(map(_nominal, wanted)), attributes
         )
         if (backend.name, name) not in HANDLERS:
             raise _Refusal(backend.unavailable() or "it has no kernel for this op")
@@ -60,7 +69,7 @@ class Launch:
         workspace = () if size is None else (jax.ShapeDtypeStruct((size,), np.uint8),)
         target = jax.ffi.ffi_call(
             target_name(backend.name, name),
-            call.results + workspace,
+            wanted + workspace,
             input_output_aliases=dict(aliases or {}),
         )
         encoded = {
@@ -68,7 +77,7 @@ class Launch:
             for key, value in attributes.items()
         }
         outputs = target(*operands, **encoded)
-        return outputs[: len(call.results)] if self.op.multiple_results else outputs[0]
+        return outputs[: len(wanted)] if self.op.multiple_results else outputs[0]
 
 
 def launch_as_is(launch: Launch, *operands: Array, **params: Any) -> Any:
