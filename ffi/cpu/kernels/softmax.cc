@@ -11,6 +11,13 @@ namespace {
 template <class T>
 constexpr double kCost = 3.0 / kLanes<T>;  // Nanoseconds per element.
 
+// Only the pass that takes exponentials has arithmetic to hide a cache miss behind, so each of its
+// steps fetches as much for the other passes.
+template <class T>
+JAX_DEVOPS_SIMD void PrefetchChains(const T* from) {
+  for (unsigned i = 0; i < kExpChains * kLanes<T>; i += 64 / sizeof(T)) __builtin_prefetch(from + i);
+}
+
 template <class T>
 void NormalizeShortRows(T* y, const T* x, int64_t rows, int64_t length) {
   Vec<T> columns[kShortRow];
@@ -26,10 +33,54 @@ void NormalizeShortRows(T* y, const T* x, int64_t rows, int64_t length) {
   }
 }
 
+// Rows up to this length go through each pass kExpChains at a time, which overlaps their reductions.
+// They and their exponentials fit in L1.
+constexpr int64_t kMediumRow = 512;
+
+// The last row is repeated to make up the number, and each row's last vector overlaps the one before.
+template <class T>
+void NormalizeMediumRows(T* y, const T* x, int64_t rows, int64_t length) {
+  const int64_t last = length - kLanes<T>, vectors = CeilDiv(length, kLanes<T>);
+  const auto repeated = FirstLanes<T>(vectors * kLanes<T> - length);
+  Vec<T> powers[kMediumRow / kLanes<T>][kExpChains];
+  for (int64_t row = 0; row < rows; row += kExpChains) {
+    int64_t at[kExpChains];
+    Vec<T> peak[kExpChains], sum[kExpChains] = {};
+    for (int c = 0; c < kExpChains; ++c) {
+      at[c] = Min(row + c, rows - 1) * length;
+      peak[c] = Load(x + at[c] + last);
+    }
+    for (int64_t i = 0; i < last; i += kLanes<T>) {
+      for (int c = 0; c < kExpChains; ++c) peak[c] = Max(Load(x + at[c] + i), peak[c]);
+    }
+    for (int c = 0; c < kExpChains; ++c) peak[c] = AcrossLanes<Larger>(peak[c]);
+    for (int64_t v = 0; v < vectors; ++v) {
+      const int64_t ahead = at[0] + v * kExpChains * kLanes<T>;
+      PrefetchChains(x + ahead + kExpChains * length), PrefetchChains(y + ahead);
+      Vec<T> power[kExpChains];
+      for (int c = 0; c < kExpChains; ++c) {
+        power[c] = Load(x + at[c] + Min(v * kLanes<T>, last)) - peak[c];
+      }
+      ExpNoOverflow(power);
+      for (int c = 0; c < kExpChains; ++c) powers[v][c] = power[c];
+      if (v == vectors - 1) break;
+      for (int c = 0; c < kExpChains; ++c) sum[c] += power[c];
+    }
+    for (int c = 0; c < kExpChains; ++c) {
+      sum[c] = 1 / AcrossLanes<Plus>(sum[c] + (repeated ? Vec<T>{} : powers[vectors - 1][c]));
+    }
+    for (int64_t v = 0; v < vectors; ++v) {
+      for (int c = 0; c < kExpChains; ++c) {
+        Store(y + at[c] + Min(v * kLanes<T>, last), powers[v][c] * sum[c]);
+      }
+    }
+  }
+}
+
 template <class T>
 void NormalizeStrip(T* y, const T* x, int64_t length, int64_t inner, int64_t width) {
   Vec<T> peaks[kStripVectors], factors[kStripVectors];
-  for (Vec<T>& peak : peaks) peak = Splat(-kInfinity<Compute<T>>);
+  for (int64_t v = 0; v * kLanes<T> < width; ++v) peaks[v] = Splat(-kInfinity<Compute<T>>);
   for (int64_t row = 0; row < length; ++row) {
     ForEachVector<T>(width, [&](int64_t i, int64_t lanes) JAX_DEVOPS_INLINED {
       peaks[i / kLanes<T>] = Max(Load(x + row * inner + i, lanes), peaks[i / kLanes<T>]);
@@ -85,10 +136,15 @@ Piece<Compute<T>> Summarize(T* y, const T* x, int64_t count) {
   const Vec<T> shift = Splat(piece.shift());
   Vec<T> sum{};
   int64_t i = 0;
-#pragma GCC unroll 2
+  for (; i + kExpChains * kLanes<T> <= count; i += kExpChains * kLanes<T>) {
+    PrefetchChains(x + count + i), PrefetchChains(y + count + i);
+    Vec<T> power[kExpChains];
+    for (int c = 0; c < kExpChains; ++c) power[c] = Load(x + i + c * kLanes<T>) - shift;
+    ExpNoOverflow(power);
+    for (int c = 0; c < kExpChains && !kIsHalf<T>; ++c) Store(y + i + c * kLanes<T>, power[c]);
+    sum += (power[0] + power[1]) + (power[2] + power[3]);
+  }
   for (; i + kLanes<T> <= count; i += kLanes<T>) {
-    // The other passes do no arithmetic to hide a cache miss behind, so fetch the next piece now.
-    __builtin_prefetch(x + count + i);
     const Vec<T> power = ExpNoOverflow(Load(x + i) - shift);
     if constexpr (!kIsHalf<T>) Store(y + i, power);
     sum += power;
@@ -140,6 +196,12 @@ void Softmax(const ops::Softmax& op, const Pool& pool) {
   } else if (length <= kShortRow) {
     ParallelElements(pool, op.outer, 2 * kCost<T> * length, [&](int64_t begin, int64_t end) {
       NormalizeShortRows(y + begin * length, x + begin * length, end - begin, length);
+    });
+  } else if (length <= kMediumRow) {
+    const double cost = kCost<T> * kExpChains * length;
+    ParallelRanges(pool, CeilDiv(op.outer, kExpChains), cost, [&](int64_t begin, int64_t end) {
+      const int64_t first = begin * kExpChains, rows = Min(end * kExpChains, op.outer) - first;
+      NormalizeMediumRows(y + first * length, x + first * length, rows, length);
     });
   } else {
     using Summary = Piece<Compute<T>>;

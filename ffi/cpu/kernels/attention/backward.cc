@@ -135,12 +135,17 @@ class Backward {
   static void Differentiate(const Part& part, Lines<C> p, Lines<C> ds, int64_t keys) {
     for (int64_t r = 0; r < part.tile.count; r += kLanes<C>) {
       const Vec<C> lse = Load(part.lse + r), delta = Load(part.delta + r);
-#pragma GCC unroll 2
-      for (int64_t j = 0; j < keys; ++j) {
-        const Vec<C> score = Load(p[j] + r), weight = Exp(score - lse);
-        const auto unseen = score == -kInfinity<C>;
-        Store(p[j] + r, unseen ? Vec<C>{} : weight);
-        Store(ds[j] + r, unseen ? Vec<C>{} : weight * (Load(ds[j] + r) - delta));
+      for (int64_t j = 0; j < keys; j += kExpChains) {
+        Vec<C> weights[kExpChains];
+        for (int c = 0; c < kExpChains; ++c) {
+          weights[c] = Min(Splat(ExpParts<Vec<C>>::kHighest), Load(p[j + c] + r) - lse);
+        }
+        ExpNoOverflow(weights);
+        for (int c = 0; c < kExpChains; ++c) {
+          const auto unseen = Load(p[j + c] + r) == -kInfinity<C>;
+          Store(p[j + c] + r, unseen ? Vec<C>{} : weights[c]);
+          Store(ds[j + c] + r, unseen ? Vec<C>{} : weights[c] * (Load(ds[j + c] + r) - delta));
+        }
       }
     }
   }

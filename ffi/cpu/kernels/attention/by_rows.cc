@@ -100,12 +100,13 @@ struct Running {
 };
 
 template <class T, class C>
-void Advance(Running<C>& state, const Task<C>& task, int64_t first, int64_t keys) {
+void Advance(Running<C>& state, const Task<C>& task, int64_t first, int64_t keys, Lookahead& ahead) {
   const ops::Attention& op = task.op;
   const T* k = static_cast<const T*>(task.head.Keys(first).data);
   const T* v = static_cast<const T*>(task.head.Values(first).data);
   alignas(64) C scores[kBlock];
   for (int64_t j = 0; j < keys; j += kLanes<C>) {
+    ahead.Step();
     Store(scores + j, Score(state.q, k + j * op.k_row, op.k_row, keys - j, op.head_dim));
   }
   Restrict(scores, op, state.row, first, keys);
@@ -130,9 +131,10 @@ void Attend(const Task<C>& task) {
     for (int64_t d = 0; d < op.head_dim; ++d) q[d] *= static_cast<C>(op.scale);
   }
   for (int64_t first = task.begin; first < limit; first += kBlock) {
+    Lookahead ahead(op, task.head, first + kBlock, Min(first + 2 * kBlock, limit), task.rows * kBlock / kLanes<C>);
     for (int64_t r = 0; r < task.rows; ++r) {
       const int64_t keys = Min(kBlock, Min(limit, states[r].row.limit) - first);
-      if (keys > 0) Advance<T>(states[r], task, first, keys);
+      if (keys > 0) Advance<T>(states[r], task, first, keys, ahead);
     }
   }
   for (int64_t r = 0; r < task.rows; ++r) {
