@@ -23,8 +23,10 @@ class GuardedMemory {
   GuardedMemory(size_t bytes, bool guards_end) {
     const size_t page = sysconf(_SC_PAGESIZE), inner = (bytes + page - 1) / page * page;
     size_ = inner + 2 * page;
-    pages_ = static_cast<char*>(mmap(nullptr, size_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-    Require(pages_ != MAP_FAILED && !mprotect(pages_ + page, inner, PROT_READ | PROT_WRITE), "mmap");
+    pages_ =
+        static_cast<char*>(mmap(nullptr, size_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    Require(pages_ != MAP_FAILED && !mprotect(pages_ + page, inner, PROT_READ | PROT_WRITE),
+            "mmap");
     std::memset(pages_ + page, 0x7b, inner);  // A large number in every type, if left unwritten.
     data = pages_ + page + (guards_end ? inner - bytes : 0);
   }

@@ -17,10 +17,23 @@ from tests.native import LIBRARY_BUILD, ROOT
 from tests.ops import harness
 
 # In the order of Dtype in ffi/core/dtype.h.
-DTYPES = (
-    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
-    "float16 bfloat16 float32 float64 complex64 complex128"
-).split()
+DTYPES = [
+    "bool",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    "complex64",
+    "complex128",
+]
 # Relative to a result's largest element. Sums may be ordered and fused differently.
 TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 3e-5, "float64": 1e-12}
 # These treat each element alone, so any bits make a fair operand.
@@ -34,7 +47,9 @@ def library_setting(name):
 
 def compile_program(name, *arguments):
     """Compiles tests/cpu/<name>.cc with the library's compiler."""
-    program = ROOT / "build" / "tests" / "cpu" / f"{name}-{os.environ.get('PYTEST_XDIST_WORKER', 0)}"
+    program = (
+        ROOT / "build" / "tests" / "cpu" / f"{name}-{os.environ.get('PYTEST_XDIST_WORKER', 0)}"
+    )
     program.parent.mkdir(parents=True, exist_ok=True)
     command = [library_setting("CMAKE_CXX_COMPILER"), "-std=c++20", "-pthread", f"-I{ROOT}/ffi"]
     command += [ROOT / "tests" / "cpu" / f"{name}.cc", *arguments, "-o", program]
@@ -106,7 +121,11 @@ def encode(calls):
                     parts.append(np.asarray(_operand(rng, call, like)).tobytes())
         parts.append(struct.pack("q", len(call.attributes)))
         for name, value in call.attributes.items():
-            kind = "[" if np.ndim(value) else {"b": "?", "i": "q", "f": "d"}[np.array(value).dtype.kind]
+            kind = (
+                "["
+                if np.ndim(value)
+                else {"b": "?", "i": "q", "f": "d"}[np.array(value).dtype.kind]
+            )
             parts.append(f"{name}\n{kind}".encode())
             parts.append(_ints(value) if kind == "[" else struct.pack(kind, value))
     return b"".join(parts)

@@ -42,7 +42,9 @@ def test_aarch64_agrees(op):
         assert shutil.which(tool), f"no {tool}: apt install g++-aarch64-linux-gnu qemu-user"
     calls = []
     for dtype in op.dtypes:
-        samples = op.samples("core", dtype) + (op.samples("edges", dtype) if dtype == "float32" else ())
+        samples = op.samples("core", dtype) + (
+            op.samples("edges", dtype) if dtype == "float32" else ()
+        )
         gradients = op.name in WITH_GRADIENT_KERNELS and dtype == "float32"
         calls += replay.record(op, dtype, samples, gradients)
     encoded = replay.encode(calls)

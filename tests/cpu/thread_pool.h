@@ -15,13 +15,16 @@ class ThreadPool {
     for (int i = 0; i < workers; ++i) workers_.emplace_back([this] { Work(); });
   }
 
-  ~ThreadPool() {
+  ~ThreadPool() { Stop(); }
+
+  void Stop() {
     {
       const std::lock_guard lock(mutex_);
       stopping_ = true;
     }
     changed_.notify_all();
     for (std::thread& worker : workers_) worker.join();
+    workers_.clear();
     Work();
   }
 

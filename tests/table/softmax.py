@@ -54,6 +54,8 @@ SOFTMAX = Op(
         *(Sample(x=normal(3, size, scale=3)) for size in VECTOR_EDGES),
         *(Sample(x=normal(rows, size)) for rows, size in [(67, 2), (33, 10), (17, 24)]),
         *(Sample(x=normal(2, 5, inner), axis=1) for inner in (2, 8, 17, 65, 257)),
+        *(Sample(x=normal(5, size, scale=3)) for size in (512, 513, 2048, 2049)),
+        Sample(x=normal(3, 1031), axis=0),
         Sample(x=normal(300, 3), axis=0),
         Sample(x=non_finite_rows(2500)),
     ],

@@ -15,7 +15,8 @@ constexpr double kCost = 3.0 / kLanes<T>;  // Nanoseconds per element.
 // steps fetches as much for the other passes.
 template <class T>
 JAX_DEVOPS_SIMD void PrefetchChains(const T* from) {
-  for (unsigned i = 0; i < kExpChains * kLanes<T>; i += 64 / sizeof(T)) __builtin_prefetch(from + i);
+  for (unsigned i = 0; i < kExpChains * kLanes<T>; i += 64 / sizeof(T))
+    __builtin_prefetch(from + i);
 }
 
 template <class T>
@@ -33,11 +34,12 @@ void NormalizeShortRows(T* y, const T* x, int64_t rows, int64_t length) {
   }
 }
 
-// Rows up to this length go through each pass kExpChains at a time, which overlaps their reductions.
-// They and their exponentials fit in L1.
+// Rows up to this length go through each pass kExpChains at a time, which overlaps their
+// reductions. They and their exponentials fit in L1.
 constexpr int64_t kMediumRow = 512;
 
-// The last row is repeated to make up the number, and each row's last vector overlaps the one before.
+// The last row is repeated to make up the number, and each row's last vector overlaps the one
+// before.
 template <class T>
 void NormalizeMediumRows(T* y, const T* x, int64_t rows, int64_t length) {
   const int64_t last = length - kLanes<T>, vectors = CeilDiv(length, kLanes<T>);

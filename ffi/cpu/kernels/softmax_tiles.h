@@ -12,7 +12,8 @@ constexpr int64_t kShortRow = 32;
 // Long rows are cut into pieces that stay in L1 between passes, and that threads can share. The cut
 // never depends on the thread count, so neither does the order of a sum.
 constexpr int64_t kRowPiece = 2048;
-// Along an inner axis, a strip of up to this many vectors is walked down: enough to stream from memory.
+// Along an inner axis, a strip of up to this many vectors is walked down: enough to stream from
+// memory.
 constexpr int64_t kStripVectors = 64;
 // A sum down a strip restarts after this many rows, which keeps its rounding error small.
 constexpr int64_t kSumRows = 256;
@@ -88,7 +89,8 @@ template <class T, class Body>
 void ForEachStrip(const ops::SoftmaxShape& op, const Pool& pool, double cost, const Body& body) {
   constexpr int64_t kCacheLine = 64 / sizeof(T);
   const int threads = UsefulThreads(pool, cost * op.outer * op.length * op.inner);
-  const int64_t wanted = Max(CeilDiv(op.inner, kStripVectors * kLanes<T>), CeilDiv(threads, op.outer));
+  const int64_t wanted =
+      Max(CeilDiv(op.inner, kStripVectors * kLanes<T>), CeilDiv(threads, op.outer));
   const int64_t width = RoundUp(CeilDiv(op.inner, wanted), kCacheLine);
   const int64_t strips = CeilDiv(op.inner, width);
   ParallelRanges(

@@ -10,6 +10,34 @@ constexpr int64_t kBlock = 64;
 // Vectors of the result that are summed at once: enough to hide an FMA's latency.
 constexpr int kSumVectors = 8;
 
+// A head this large is not in L2, and is worth prefetching. A smaller one may be, and is then
+// slowed.
+constexpr int64_t kColdBytes = 512 << 10;
+
+template <class T>
+JAX_DEVOPS_SIMD void Prefetch(Array from, int64_t stride, int64_t rows, int64_t width) {
+  constexpr int kIntoL2 = 2;
+  for (int64_t r = 0; r < rows; ++r) {
+    const T* row = static_cast<const T*>(from.data) + r * stride;
+    for (int64_t d = 0; d < width; d += 64 / sizeof(T)) __builtin_prefetch(row + d, 0, kIntoL2);
+  }
+}
+
+// Keys and values to ask for, `share` rows at a time, so that memory works while the arithmetic
+// does.
+struct Lookahead {
+  int64_t next, end, share;
+
+  template <class T, class C>
+  JAX_DEVOPS_SIMD void Step(const Task<C>& task) {
+    if (next >= end) return;
+    const int64_t rows = Min(share, end - next);
+    Prefetch<T>(task.head.Keys(next), task.op.k_row, rows, task.op.head_dim);
+    Prefetch<T>(task.head.Values(next), task.op.v_row, rows, task.op.value_dim);
+    next += rows;
+  }
+};
+
 // The products of q, which is padded with zeros, with up to a vector of keys.
 template <class T>
 JAX_DEVOPS_SIMD Vec<T> Score(const Compute<T>* q, const T* k, int64_t stride, int64_t keys,
@@ -100,13 +128,14 @@ struct Running {
 };
 
 template <class T, class C>
-void Advance(Running<C>& state, const Task<C>& task, int64_t first, int64_t keys, Lookahead& ahead) {
+void Advance(Running<C>& state, const Task<C>& task, int64_t first, int64_t keys,
+             Lookahead& ahead) {
   const ops::Attention& op = task.op;
   const T* k = static_cast<const T*>(task.head.Keys(first).data);
   const T* v = static_cast<const T*>(task.head.Values(first).data);
   alignas(64) C scores[kBlock];
   for (int64_t j = 0; j < keys; j += kLanes<C>) {
-    ahead.Step();
+    ahead.Step<T>(task);
     Store(scores + j, Score(state.q, k + j * op.k_row, op.k_row, keys - j, op.head_dim));
   }
   Restrict(scores, op, state.row, first, keys);
@@ -130,8 +159,10 @@ void Attend(const Task<C>& task) {
     Convert(q, static_cast<const T*>(op.q) + states[r].row.q, op.head_dim);
     for (int64_t d = 0; d < op.head_dim; ++d) q[d] *= static_cast<C>(op.scale);
   }
+  const bool is_cold = task.head.keys() * width * int64_t{sizeof(T)} >= kColdBytes;
   for (int64_t first = task.begin; first < limit; first += kBlock) {
-    Lookahead ahead(op, task.head, first + kBlock, Min(first + 2 * kBlock, limit), task.rows * kBlock / kLanes<C>);
+    Lookahead ahead{first + kBlock, is_cold ? Min(first + 2 * kBlock, limit) : 0,
+                    CeilDiv(kLanes<C>, task.rows)};
     for (int64_t r = 0; r < task.rows; ++r) {
       const int64_t keys = Min(kBlock, Min(limit, states[r].row.limit) - first);
       if (keys > 0) Advance<T>(states[r], task, first, keys, ahead);

@@ -61,7 +61,8 @@ template <class C>
 void Attend(const ops::Attention& op, const Pool& pool) {
   const int64_t group = GroupSize(op), heads = op.batch.count / group, rows = group * op.queries;
   const int64_t tiles = CeilDiv(rows, kTileRows<C>);
-  const auto attend = 2 * rows <= kLanes<C> ? AttendByRows<C> : AttendInTiles<C>;
+  // A vector of rows costs the same however many lanes it fills.
+  const auto attend = 4 * rows <= 3 * kLanes<C> ? AttendByRows<C> : AttendInTiles<C>;
 
   // A cache may be mostly empty, so a sample of the heads tells how many keys count.
   int64_t keys = 0;

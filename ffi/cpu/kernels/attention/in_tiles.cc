@@ -39,14 +39,13 @@ Vec<C> Weigh(Lines<C> scores, int64_t keys, Vec<C>& peak, Vec<C>& sum) {
 
 template <class C>
 void Advance(Running<C>& state, const ops::Attention& op, Lines<C> k, Lines<C> v, int64_t first,
-             int64_t keys, Lookahead& ahead) {
+             int64_t keys) {
   alignas(64) C memory[kKeyBlock * kTileRows<C>], keep[kTileRows<C>];
   const Lines<C> scores{memory, kTileRows<C>};
   const int64_t rows = state.tile.count;
   Matrices<C>::Multiply(scores, Across(k), state.q, {keys, op.head_dim, rows});
   state.tile.Restrict(scores, op, first, keys);
   for (int64_t r = 0, i = 0; r < rows; r += kLanes<C>, ++i) {
-    ahead.Step();
     Store(keep + r, Weigh(scores.From(0, r), keys, state.peaks[i], state.sums[i]));
   }
   Matrices<C>::Multiply(state.out, Down(v), scores, {op.value_dim, keys, rows}, keep);
@@ -82,10 +81,9 @@ void AttendInTiles(const Task<C>& task) {
     const int64_t keys = Min(kKeyBlock, limit - first);
     Matrices<C>::Copy(k, task.head.Keys(first), op.k_row, keys, op.head_dim);
     Matrices<C>::Copy(v, task.head.Values(first), op.v_row, keys, op.value_dim);
-    Lookahead ahead(op, task.head, first + kKeyBlock, Min(first + 2 * kKeyBlock, limit), CeilDiv(task.rows, kLanes<C>));
     for (int64_t t = 0; t < tiles; ++t) {
       const int64_t seen = Min(keys, states[t].tile.limit - first);
-      if (seen > 0) Advance(states[t], op, k, v, first, seen, ahead);
+      if (seen > 0) Advance(states[t], op, k, v, first, seen);
     }
   }
 

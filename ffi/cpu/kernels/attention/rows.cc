@@ -14,24 +14,7 @@ bool AllEqual(const uint8_t* mask, uint64_t expected) {
   return difference == 0;
 }
 
-JAX_DEVOPS_SIMD void Prefetch(Array from, int64_t stride, int64_t rows, int64_t width) {
-  constexpr int kIntoL2 = 2;
-  const int64_t size = SizeOf(from.dtype);
-  for (int64_t r = 0; r < rows; ++r) {
-    const char* row = static_cast<const char*>(from.data) + r * stride * size;
-    for (int64_t at = 0; at < width * size; at += 64) __builtin_prefetch(row + at, 0, kIntoL2);
-  }
-}
-
 }  // namespace
-
-void Lookahead::Step() {
-  const int64_t rows = Min(share_, end_ - next_);
-  if (rows <= 0) return;
-  Prefetch(head_.Keys(next_), op_.k_row, rows, op_.head_dim);
-  Prefetch(head_.Values(next_), op_.v_row, rows, op_.value_dim);
-  next_ += rows;
-}
 
 Row Head::At(int64_t index) const {
   const int64_t query = group_ == 1 ? index : index / group_, member = index - query * group_;

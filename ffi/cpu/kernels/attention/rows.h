@@ -67,23 +67,6 @@ class Head {
   int64_t start_[ops::AttentionInputs::kInputCount], step_[ops::AttentionInputs::kInputCount];
 };
 
-// Asks for keys and values some time before they are used, a few rows at a time, so that memory
-// works while the arithmetic does.
-class Lookahead {
- public:
-  // Covers keys [first, end) in `steps` calls of Step.
-  Lookahead(const ops::AttentionInputs& op, const Head& head, int64_t first, int64_t end,
-            int64_t steps)
-      : op_(op), head_(head), next_(first), end_(end), share_(CeilDiv(Max<int64_t>(end - first, 0), steps)) {}
-
-  void Step();
-
- private:
-  const ops::AttentionInputs& op_;
-  const Head& head_;
-  int64_t next_, end_, share_;
-};
-
 // A row's running softmax: its largest score, and the sum of exp(score - Shift(peak)).
 template <class C>
 struct Totals {

@@ -14,7 +14,7 @@ constexpr int kTileVectors = kRegisters == 16 ? 3 : 4;
 template <class C>
 constexpr int64_t kTileRows = kTileVectors * kLanes<C>;
 // Keys per tile: its scores stay in L1 beside the block of keys or values that streams past.
-constexpr int64_t kKeyBlock = 64;
+constexpr int64_t kKeyBlock = kVectorBytes == 64 ? 64 : 96;
 // Multiply may compute this many lines at once, so its buffers hold a multiple of it.
 constexpr int64_t kLineMultiple = 16;
 

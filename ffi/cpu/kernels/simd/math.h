@@ -5,7 +5,8 @@
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
 
-// exp(x) = 2^n * exp(r), with n whole and |r| <= log(2) / 2. Coefficients start at the highest power.
+// exp(x) = 2^n * exp(r), with n whole and |r| <= log(2) / 2. Coefficients start at the highest
+// power.
 template <class T>
 struct ExpConstants;
 
