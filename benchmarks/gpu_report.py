@@ -81,8 +81,8 @@ def kernels(architecture: str, only: str) -> Rows:
             (assembly.occupancy(architecture, launch) for launch in launches),
             default=used.occupancy,
         )
-        figures = (used.vgprs, used.sgprs, lds, used.scratch, spills, occupancy)
-        figures += (profile.global_bytes(launches),)
+        moved = profile.global_bytes(launches)
+        figures = (used.vgprs, used.sgprs, lds, used.scratch, spills, occupancy, moved)
         yield name, *(f"{figure:,}" for figure in figures), _ways(lines), *_shares(lines)
 
 
