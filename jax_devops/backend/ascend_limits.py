@@ -84,9 +84,9 @@ def _rounds_early(chip: str, **steps: bool) -> str | None:
 
 def _gemm(call: KernelCall, chip: str) -> str | None:
     given = call.attributes
-    has_c = given["has_c"] and given["beta"] != 0
+    has_c = given["has_c"] and float(given["beta"]) != 0
     return _rounds_early(
-        chip, alpha=given["alpha"] != 1, c=has_c, gelu=given["activation"] == _GELU
+        chip, alpha=float(given["alpha"]) != 1, c=has_c, gelu=given["activation"] == _GELU
     )
 
 

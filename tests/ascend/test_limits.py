@@ -87,3 +87,8 @@ def test_border_limits_follow_the_layout():
     limits = {"backend": "ascend", "chip": "Ascend910B"}
     assert jd.shapes.border_sample(array(1, 2, 2, 512), BOXES, 2, **limits).shape == (1, 1, 3, 512)
     assert jd.shapes.border_align(array(1, 512, 2, 2), BOXES, 2, **limits).shape == (1, 128, 1, 4)
+
+
+def test_the_910_multiplies_when_nothing_but_relu_follows():
+    options = {"beta": 0, "activation": "relu", "backend": "ascend", "chip": "Ascend910"}
+    assert jd.shapes.gemm(half(2, 3), half(3, 4), half(4), **options) == half(2, 4)
