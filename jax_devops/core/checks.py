@@ -1,5 +1,6 @@
 """Trace-time checks of an op's arguments."""
 
+import math
 import numbers
 import operator
 from collections.abc import Sequence
@@ -20,13 +21,13 @@ class Real(float):
     """A static float. Unlike floats, 0.0 and -0.0 differ as cache keys, and NaN equals itself."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, float) and self.hex() == other.hex()
+        return self.hex() == other.hex() if isinstance(other, float) else float(self) == other
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __hash__(self) -> int:
-        return hash(self.hex())
+        return 0 if math.isnan(self) else hash(float(self))
 
 
 def _is_weak(x: Array) -> bool:
