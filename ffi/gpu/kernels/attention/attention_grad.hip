@@ -50,7 +50,7 @@ struct Aside {
   float* out;
   int64_t out_row;
   Extent extent;
-  int dbias_row;
+  int dbias_row, features;
   bool float_bias;
 };
 static_assert(sizeof(Aside) <= kAsideBytes);
@@ -96,6 +96,7 @@ struct Backward {
       a.out = static_cast<float*>(Pick(result, op.dq, op.dk, op.dv)) +
               Pick(result, at[Op::kDq], at[Op::kDk], at[Op::kDv]) + first_row * a.out_row;
       a.dbias_row = op.dbias_row;
+      a.features = Pick(result, op.head_dim, op.head_dim, op.value_dim);
       a.extent = extent;
       a.float_bias = op.bias_dtype == Dtype::kF32;
     }
@@ -161,7 +162,7 @@ struct Backward {
   JAX_DEVOPS_DEVICE void Adjust(Tile& scores, int first, int end) const {
     ApplyTerms(scores, [&](int r, int offset) {
       const Extent& extent = aside().extent;
-      const int row = Min(share.row + Tile::Row(r), extent.rows - 1), column = first + offset;
+      const int row = Min(RowInBlock<T, B>(r, first), extent.rows - 1), column = first + offset;
       const int bound = end + UnhoistableZero(first + row);
       return RowTerms{aside().bias.Row(row, column, bound), aside().mask.Row(row, column, bound),
                       aside().float_bias, extent.From(dq, row) - column,
@@ -214,7 +215,7 @@ struct Backward {
   JAX_DEVOPS_DEVICE void AddToDbias(Tile& ds, int first, int end) const {
     const int column = first + Tile::FirstColumn();
     ds.ForEachRow([&](const auto& each, int r) {
-      const int row = share.row + Tile::Row(r) + UnhoistableZero(first);
+      const int row = RowInBlock<T, B>(r, first);
       const bool exists = row < aside().extent.rows;
       if (dq) {
         float* to = Global(aside().dbias) + int64_t{row} * aside().dbias_row + column;
@@ -231,8 +232,8 @@ struct Backward {
     });
   }
 
-  JAX_DEVOPS_DEVICE void Finish(int features) {
-    const int rows = aside().extent.rows;
+  JAX_DEVOPS_DEVICE void Finish() {
+    const int rows = aside().extent.rows, features = aside().features;
     float* out = Global(aside().out);
     const int64_t stride = aside().out_row;
     const float factor = dv ? 1 : p.scale;
@@ -269,7 +270,7 @@ JAX_DEVOPS_DEVICE void Differentiate(const BackwardParams& p) {
   const Matrix<T> left[] = {Pick(result, dout, v, k), Pick(result, q, k, k)};
   const Matrix<T> right[] = {Pick(result, v, dout, q), Pick(result, k, q, dout)};
   block.Sum(extent, left, right);
-  block.Finish(right[1].features);
+  block.Finish();
 }
 
 }  // namespace

@@ -25,8 +25,6 @@ struct Forward {
     Unrolled<kRows>([&](int r) { maximum[r] = -__FLT_MAX__; });
     if (begin >= end) return;
 
-    // Rows beyond the last repeat it, so that their addresses are valid.
-    const auto clamped = [&](int row) { return Min(share.row + row, rows.count - 1); };
     // Every row sees the keys before `all_see`.
     const int all_see = example.KeysEnd(rows.Query(0));
 
@@ -46,7 +44,8 @@ struct Forward {
         scores.ForEach([&](float& score, int, int) { score *= scaling.first; });
       if (op.bias || op.mask || key + share.kStreamed > all_see) {
         ApplyTerms(scores, [&](int r, int offset) {
-          const int row = clamped(scores.Row(r)), column = key + offset;
+          // Rows beyond the last repeat it, so that their addresses are valid.
+          const int row = Min(RowInBlock<T, B>(r, first), rows.count - 1), column = key + offset;
           const auto line = [&](const void* array, int64_t start, bool per_key) {
             // A column that broadcasts is a row that ends after one key.
             return Line{array, start, 1, column, per_key ? example.length : 1};

@@ -17,8 +17,8 @@ struct Sums {
   JAX_DEVOPS_DEVICE float& operator()(int r, int c) {
     return of[r / L::kRows][c / L::kColumns].at[r % L::kRows][c % L::kColumns];
   }
-  JAX_DEVOPS_DEVICE static int Row(unsigned r) {
-    return L::Row(LaneIndex(), 0) + (r / L::kRows * kFragment + L::Row(0, r % L::kRows));
+  JAX_DEVOPS_DEVICE static int Row(unsigned r, int lane = LaneIndex()) {
+    return L::Row(lane, 0) + (r / L::kRows * kFragment + L::Row(0, r % L::kRows));
   }
   JAX_DEVOPS_DEVICE static int Column(int c) { return FirstColumn() + Step(c); }
   // Comparing a bound less FirstColumn with Step, a constant, needs no register for each column.
@@ -52,6 +52,13 @@ struct Sums {
 
 template <class T, Blocking B>
 using Scores = Sums<T, B.fragments, Share<B>::kStreamed / kFragment>;
+
+// Which of the block's rows is the lane's row `r`. It is worked out anew at each `position`.
+template <class T, Blocking B>
+JAX_DEVOPS_DEVICE int RowInBlock(int r, int position) {
+  const unsigned thread = ThreadIndex() + UnhoistableZero(position);
+  return Share<B>{thread / kWaveSize}.row + Scores<T, B>::Row(r, thread % kWaveSize);
+}
 
 template <class T, Blocking B, int kIndex, class Tile>
 JAX_DEVOPS_DEVICE Scores<T, B> Score(const OwnedRows<T, B, kIndex>& owned, const Tile& streamed,
