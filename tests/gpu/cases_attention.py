@@ -38,6 +38,15 @@ def interleaved(q, k, v, backend):
 
 SPARSE = without_row(np.random.default_rng(0).random((37, 70)) < 0.3, 5)
 
+# Maxima that creep up, leap up and fall; a row of the lowest float; one that starts out empty.
+RAMPS = np.outer(np.linspace(-1, 3, 36) ** 3 / 8, np.arange(200)).astype(np.float32)
+RAMPS -= RAMPS.max(axis=1, keepdims=True)
+RAMPS[1] = np.finfo(np.float32).min
+RAMPS[2, :150] = -np.inf
+# A NaN and an infinity that each reach just one part of the keys, and a row without any.
+POISON = np.zeros((4, 300), np.float32)
+POISON[0, 290], POISON[1, 17], POISON[2] = np.nan, np.inf, -np.inf
+
 CASES = [
     # Every tiled kernel, forward and backward.
     attention("causal", "bfloat16", 133, 133, 64, causal=True, grad=True),
@@ -72,6 +81,7 @@ CASES = [
     ),
     attention("odd", "float32", 18, 35, 67, 70, bias=normal((18, 1), "float32"), grad=True),
     attention("wide-values", "float32", 34, 18, 8, 256, mask=bools((18,)), grad=True),
+    attention("ramps", "float16", 36, 200, 8, bias=RAMPS),
     # Decoding: heads that share keys share a block, and the keys are split among blocks.
     attention(
         "decode",
@@ -98,6 +108,7 @@ CASES = [
         mask=bools((3, 1, 530)),
     ),
     attention("decode", "float32", 2, 520, 7),
+    attention("decode-poison", "float32", 4, 300, 4, bias=POISON),
     attention("many-heads", "bfloat16", 2, 65, 8, heads=(19,), kv=(1,)),
     attention("long", "float16", 40, 513, 8, causal=True, q_offset=473),
     *(
