@@ -1,10 +1,10 @@
-// Attention without tiles, for float64 and for heads too wide for them. Each wave
-// sums a slice of one row of a result: its lanes each weigh one of the rows to add, then each take
-// some features of all those rows.
+// Attention without tiles, for float64 and for heads too wide for them. Each wave sums a slice of
+// one row of a result: its lanes each weigh one of the rows to add, then each take some features of
+// all those rows.
 
 #include "gpu/device/wave.h"
+#include "gpu/kernels/attention/block.h"
 #include "gpu/kernels/attention/example.h"
-#include "gpu/kernels/attention/params.h"
 
 namespace jax_devops::gpu::attention {
 namespace {
@@ -156,11 +156,13 @@ JAX_DEVOPS_DEVICE void Backward(const PlainParams<ops::AttentionGrad>& p) {
 
 }  // namespace
 
-#define JAX_DEVOPS_KERNELS(T)                                                                     \
-  JAX_DEVOPS_KERNEL(kWaves* kWaveSize) attention_plain_##T(const PlainParams<ops::Attention> p) { \
-    Forward<T>(p);                                                                                \
-  }                                                                                               \
-  JAX_DEVOPS_KERNEL(kWaves* kWaveSize)                                                            \
+// Left to choose the number of blocks, ptxas spills to fit more.
+#define JAX_DEVOPS_KERNELS(T)                                \
+  JAX_DEVOPS_KERNEL_FITTING(kThreads, 2)                     \
+  attention_plain_##T(const PlainParams<ops::Attention> p) { \
+    Forward<T>(p);                                           \
+  }                                                          \
+  JAX_DEVOPS_KERNEL_FITTING(kThreads, 2)                     \
   attention_grad_plain_##T(const PlainParams<ops::AttentionGrad> p) { Backward<T>(p); }
 JAX_DEVOPS_FOR_EACH_FLOAT(JAX_DEVOPS_KERNELS)
 

@@ -73,6 +73,7 @@ struct Shared {
   using Slot = tile::LdsTile<T, B.tile, B.width>;
   using Owned = tile::LdsTile<T, B.rows(), B.width>;
   static_assert(sizeof(Slot) == B.tile * B.row_bytes());
+  static_assert(B.shared_bytes() <= MostSharedBytes(kFamily));
 
   JAX_DEVOPS_DEVICE static Slot& slot(int i) { return DynamicShared<Slot>()[i % B.slots]; }
   JAX_DEVOPS_DEVICE static Owned& owned(int i) {

@@ -47,6 +47,11 @@ struct Blocking {
   }
 };
 
+// sm_86 and sm_89 give a block 99 KB, and AMD's GPUs 64 KB or more.
+constexpr int MostSharedBytes(Family family) {
+  return (family == Family::kNvidia ? 99 : 64) * 1024;
+}
+
 constexpr Blocking BlockingOf(Family family, int element_bytes, int width, Pass pass) {
   const bool nvidia = family == Family::kNvidia, cdna = family == Family::kCdna;
   const bool matrix_unit = cdna || (element_bytes == 2 && family != Family::kRdna2);
@@ -67,13 +72,12 @@ constexpr Blocking BlockingOf(Family family, int element_bytes, int width, Pass 
   // Scores, and going backward their gradients, get most of the rest.
   if (backward || !matrix_unit || bytes > 256 || !(nvidia || cdna)) b.tile = 32;
   if (bytes > 512 || (backward && !(nvidia || cdna) && b.fragments == 2)) b.tile = 16;
-  // RDNA 3 holds every operand twice.
-  if (family == Family::kRdna3 && width == 256) b.tile = 16;
+  // RDNA 3 holds every operand twice, and RDNA 2 in float32.
+  if ((family == Family::kRdna2 || family == Family::kRdna3) && width == 256) b.tile = 16;
   // CDNA has twice the registers and half the LDS per lane.
   b.resident = cdna || (matrix_unit && !backward && width <= (nvidia ? 64 : 128));
 
-  // sm_86 and sm_89 give a block 99 KB, and AMD's GPUs 64 KB or more.
-  while (b.shared_bytes() > (nvidia ? 99 : 64) * 1024) {
+  while (b.shared_bytes() > MostSharedBytes(family)) {
     if (b.fragments > 1) {
       b.fragments = 1;
     } else if (b.tile > 16) {

@@ -109,7 +109,7 @@ class Results : public Sums<T, B.fragments, Share<B>::kFeatures / kFragment> {
             const int m = i / kInterleave, j = i % kInterleave;
             tile::Mma(this->of[m][f + j], a[m], b.of[j]);
           }
-          if (kFamily == Family::kRdna3 && f % 4 != 0) tile::KeepOrder();
+          if (kWaveSize == 32 && (f + kInterleave) % 4 == 0) tile::KeepOrder();
         }
       }
     }
