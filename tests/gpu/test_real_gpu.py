@@ -59,6 +59,8 @@ HUGE_CALLS = {
     "batch_norm-planes": (_norm(1), (65_601, 33, 1001), "bfloat16"),
     "batch_norm-columns": (_norm(1), (21_500_001, 101), "bfloat16"),
     "im2col": (lambda x, **kw: jd.im2col(x, 3, padding=1, **kw), (3, 5, 4001, 4003), "int8"),
+    # A thread for each element, which takes two launches.
+    "im2col-1x1": (lambda x, **kw: jd.im2col(x, 1, **kw), (27, 5, 4001, 4003), "int8"),
     "softmax-rows": (jd.softmax, (65_601, 32_771), "bfloat16"),
     "softmax-slabs": (jd.softmax, (215_000_001, 10), "bfloat16"),
     "softmax-columns": (lambda x, **kw: jd.softmax(x, 0, **kw), (101, 21_500_001), "bfloat16"),
