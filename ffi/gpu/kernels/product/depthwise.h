@@ -41,7 +41,7 @@ struct DepthwiseParams {
   Radix<int64_t> radix;
   int64_t image_threads;
   WideDivisor image_blocks;
-  Nest<Product::kArrays> batch;
+  LoopNest<Product::kArrays> batch;
 };
 
 // A block of the weights' gradient sums a square of taps, this wide, over its share of the pixels.
@@ -63,9 +63,9 @@ struct DepthwiseGradParams {
   int64_t planes;
   int lane_bits;  // A block takes 2^lane_bits planes, one per neighbouring thread.
   enum { kPlane, kTapY, kTapX, kSlice, kPlaces };
-  Nest<kPlaces> blocks;
+  LoopNest<kPlaces> blocks;
   WideDivisor splits;
-  Nest<kArrays> batch;
+  LoopNest<kArrays> batch;
 };
 
 }  // namespace jax_devops::gpu::product

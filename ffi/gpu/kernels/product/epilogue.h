@@ -39,7 +39,7 @@ JAX_DEVOPS_DEVICE void ActivateAndStore(T* to, Pack<Compute<T>, N> values,
 
 // Writes N results that are neighbours along the output's fastest axis.
 template <class T, int N>
-JAX_DEVOPS_DEVICE void Emit(const Output& out, const Nest<Product::kArrays>::Offsets& example,
+JAX_DEVOPS_DEVICE void Emit(const Output& out, const LoopNest<Product::kArrays>::Offsets& example,
                             int64_t row, int64_t row_offset, int64_t column,
                             Pack<Compute<T>, N> values) {
   if (row_offset == kPaddingRow) return;

@@ -61,23 +61,18 @@ struct Block {
 struct Work {
   int64_t row, column, term, terms;
   int64_t slice;  // example * splits + split
-  Nest<Product::kArrays>::Offsets offsets;
+  LoopNest<Product::kArrays>::Offsets offsets;
 };
 
 template <class B>
 JAX_DEVOPS_DEVICE Work FindWork(const Product& p) {
   int64_t index = BlockIndex(p.grid);
-  const auto next_digit = [&](const WideDivisor& size) {
-    const int64_t whole = index;
-    index = size.Quotient(whole);
-    return static_cast<int64_t>(whole - index * size.value);
-  };
   Work work;
-  const int64_t in_band = next_digit(p.band_height);
-  work.column = next_digit(p.column_tiles) * B::kColumns;
-  work.row = (next_digit(p.bands) * p.band_height.value + in_band) * B::kRows;
+  const int64_t in_band = p.band_height.Peel(index);
+  work.column = p.column_tiles.Peel(index) * B::kColumns;
+  work.row = (p.bands.Peel(index) * p.band_height.value + in_band) * B::kRows;
   work.slice = index;
-  work.term = next_digit(p.splits) * p.split_terms;
+  work.term = p.splits.Peel(index) * p.split_terms;
   work.terms = Min(p.split_terms, p.k - work.term);
   work.offsets = p.batch.At(index);
   return work;

@@ -11,9 +11,9 @@ namespace jax_devops::gpu::product {
 
 using tile::Major;
 
-// A loop nest that gives N offsets, with the first axis fastest.
+// A loop nest that gives N offsets. A launcher builds it axis by axis, the fastest first.
 template <int N>
-struct Nest {
+struct LoopNest {
   // A batch, and the axes that a launcher adds.
   static constexpr int kMaxRank = kMaxBatchRank + 6;
   struct Offsets {
@@ -47,10 +47,8 @@ struct Nest {
   JAX_DEVOPS_INLINE Offsets At(int64_t index) const {
     Offsets offsets{};
     for (int axis = 0; axis < rank; ++axis) {
-      const int64_t rest = axes[axis].size.Quotient(index);
-      const int64_t position = index - rest * axes[axis].size.value;
+      const int64_t position = axes[axis].size.Peel(index);
       for (int i = 0; i < N; ++i) offsets.of[i] += position * axes[axis].strides[i];
-      index = rest;
     }
     return offsets;
   }
@@ -121,7 +119,7 @@ struct Product {
   int64_t partial_pitch;
 
   Output out;
-  Nest<kArrays> batch;
+  LoopNest<kArrays> batch;
 };
 
 struct StridedProduct : Product {
@@ -165,7 +163,7 @@ struct RepackParams {
   const void* from;
   void* to;
   int64_t channels, channel_stride;
-  Nest<kOffsets> packs;
+  LoopNest<kOffsets> packs;
 };
 
 }  // namespace jax_devops::gpu::product

@@ -42,7 +42,7 @@ struct Tensor {
 
 // Adds the batch axes to a nest over these arrays. The first has their sizes.
 template <int N, class... Others>
-void AddBatch(Nest<N>& nest, const Tensor& first, const Others&... others) {
+void AddBatch(LoopNest<N>& nest, const Tensor& first, const Others&... others) {
   for (size_t axis = kFirstBatchAxis; axis < first.axes.size(); ++axis) {
     nest.Add(first[axis].size, {first[axis].stride, others[axis].stride...});
   }
