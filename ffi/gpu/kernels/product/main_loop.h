@@ -93,6 +93,8 @@ JAX_DEVOPS_DEVICE void ReadFragments(tile::Operand<T, kSide> (&fragments)[kCount
       fragments[i] =
           tile::LoadOperand<kSide, Major::kOuter>(from.outer_major, first + i * kSpacing, k);
     }
+    // Otherwise the compiler joins the two branches' last loads into narrow ones that conflict.
+    tile::KeepOrder();
   }
 }
 

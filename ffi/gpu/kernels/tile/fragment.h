@@ -33,10 +33,11 @@ struct Accumulator {
 template <class T, Side kSide>
 struct Operand {
   static constexpr int kSlots = Layout<T>::Slots(kSide);
-  // Words, unless single terms are used: the compiler would repack 16-bit elements.
-  using Terms =
-      typename Choose<kHasMatrixUnit<T> && sizeof(T) == 2, Vector<uint32_t, Layout<T>::kRun / 2>,
-                      Pack<Compute<T>, Layout<T>::kRun>>::Type;
+  // A matrix unit's terms stay one vector of words. The compiler would repack 16-bit elements, and
+  // split a wide load of floats into narrow ones that conflict.
+  using Word = typename Choose<sizeof(T) == 2, uint32_t, float>::Type;
+  using Terms = typename Choose<kHasMatrixUnit<T>, Vector<Word, Layout<T>::kRun * sizeof(T) / 4>,
+                                Pack<Compute<T>, Layout<T>::kRun>>::Type;
   Terms slots[kSlots];
 };
 
@@ -74,6 +75,9 @@ JAX_DEVOPS_DEVICE Operand<T, kSide> LoadOperand(const Tile& tile, int outer, int
     const T* row = corner + (L::SourceRow(kSide, kMajor, lane) * Tile::kPitch +
                              L::SourceColumn(kSide, kMajor, lane));
     return {LoadBlocks<kMajor == Major::kOuter>(row)};
+  } else if constexpr (kMajor == Major::kOuter && kLoadsColumns<T>) {
+    // Sixteen lanes read four rows of the tile, and each gets a column of them.
+    return {{LoadColumn(corner + (lane / 4 * Tile::kPitch + lane % 4 * 4))}};
   } else {
     constexpr int kSlots = L::Slots(kSide);
     Pack<T, L::kRun> runs[kSlots];

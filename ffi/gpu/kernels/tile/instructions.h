@@ -15,6 +15,24 @@ JAX_DEVOPS_DEVICE To As(const From& from) {
 template <bool kTransposed, class T>
 JAX_DEVOPS_DEVICE Pack<uint32_t, 4> LoadBlocks(const T* row);
 
+// gfx950's transposing load: each lane names four 16-bit elements, a quarter of a row.
+#if defined(__gfx950__)
+template <class T>
+inline constexpr bool kLoadsColumns = sizeof(T) == 2;
+
+template <class T>
+JAX_DEVOPS_DEVICE Vector<uint32_t, 2> LoadColumn(const T* quarter) {
+  using Shared = __attribute__((address_space(3))) Vector<short, 4>*;
+  return As<Vector<uint32_t, 2>>(__builtin_amdgcn_ds_read_tr16_b64_v4i16((Shared)quarter));
+}
+#else
+template <class T>
+inline constexpr bool kLoadsColumns = false;
+
+template <class T>
+JAX_DEVOPS_DEVICE Vector<uint32_t, 2> LoadColumn(const T* quarter);
+#endif
+
 // MatrixLayout is the layout of MatrixMultiply, and kHasMatrixUnit says which types that takes.
 // float32 uses only an exact instruction, never TF32.
 #if defined(__GFX9__)
