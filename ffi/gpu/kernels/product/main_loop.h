@@ -109,6 +109,8 @@ class MainLoop {
   JAX_DEVOPS_DEVICE typename B::Sums Run() {
     if constexpr (kStages == 1) {
       RunThroughRegisters();
+    } else if constexpr (tile::kHasMatrixUnit<typename B::T>) {
+      RunAsyncReadingAhead();
     } else {
       RunAsync();
     }
@@ -134,9 +136,35 @@ class MainLoop {
     }
   }
 
-  // All stages but one are in flight. Fragments are read one step ahead, across the barrier too, so
-  // that the matrix unit has work while a wave waits.
+  // All stages but one are in flight. Plain arithmetic has large operands, which fit only if they
+  // are used as they arrive; so the choice of how to read them lies outside the steps.
   JAX_DEVOPS_DEVICE void RunAsync() {
+    Stage* const stages = DynamicShared<Stage>();
+#pragma nounroll
+    for (int i = 0; i < kStages - 1; ++i) Copy(stages[i]);
+    int reading = 0, writing = kStages - 1;
+#pragma nounroll
+    while (unread_ > -(kStages - 1) * B::kDepth) {
+      tile::AwaitCopies<kStages - 2>();
+      Barrier();
+      Copy(stages[writing]);
+#pragma unroll
+      for (int way = 0; way < 4; ++way) {
+        const Major a = Major(way / 2), b = Major(way % 2);
+        if (a != a_.major() || b != b_.major()) continue;
+#pragma nounroll
+        for (int step = 0; step < B::kSteps; ++step) Multiply(Read(stages[reading], step, a, b));
+      }
+      writing = reading;
+      reading = reading == kStages - 1 ? 0 : reading + 1;
+    }
+    tile::AwaitCopies<0>();
+    Barrier();
+  }
+
+  // The same for a matrix unit. Fragments are read one step ahead, across the barrier too, so that
+  // it has work while a wave waits.
+  JAX_DEVOPS_DEVICE void RunAsyncReadingAhead() {
     static_assert(B::kSteps % 2 == 0);
     Stage* const stages = DynamicShared<Stage>();
 #pragma nounroll
@@ -182,10 +210,13 @@ class MainLoop {
   }
 
   JAX_DEVOPS_DEVICE Operands Read(const Stage& stage, int step) const {
+    return Read(stage, step, a_.major(), b_.major());
+  }
+  JAX_DEVOPS_DEVICE Operands Read(const Stage& stage, int step, Major a, Major b) const {
     Operands operands;
     const int k = step * B::kStepTerms;
-    ReadFragments<B::kBandRows>(operands.a, stage.a, a_.major(), wave_row_, k);
-    ReadFragments<B::kBandColumns>(operands.b, stage.b, b_.major(), wave_column_, k);
+    ReadFragments<B::kBandRows>(operands.a, stage.a, a, wave_row_, k);
+    ReadFragments<B::kBandColumns>(operands.b, stage.b, b, wave_column_, k);
     return operands;
   }
 

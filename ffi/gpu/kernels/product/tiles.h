@@ -38,7 +38,7 @@ constexpr TileShape ShapeOf(TileKind kind, int element_bytes, Family family) {
     case TileKind::kSkinny:
       return {128, 16, 128 / element_bytes, waves, stages(4), 2};
     default:
-      return {64, 64, 16, 2, 1, 2};
+      return {64, 64, 16, 2, 1, element_bytes == 8 ? 1 : 2};
   }
 }
 
