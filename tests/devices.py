@@ -99,8 +99,8 @@ def on(devices, names="", cases=((),), slow=_never, omit=_never):
             id="-".join(map(str, (device, *case))),
             marks=[pytest.mark.ci] if slow(device, *case) else [],
         )
+        for case in cases  # Tests that share compiled code stay together, on one xdist worker.
         for device in devices
-        for case in cases
         if not omit(device, *case)
     ]
     return pytest.mark.parametrize(["device", *names.split()], params, indirect=["device"])

@@ -18,9 +18,9 @@ _ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
 }
 
 
-def _precision(x: Array) -> str | None:
+def _precision(x: Array) -> lax.Precision | None:
     # A GPU would otherwise drop float32 to 19 bits, which our kernels do not.
-    return "highest" if x.dtype.itemsize > 2 else None
+    return lax.Precision.HIGHEST if x.dtype.itemsize > 2 else None
 
 
 def batch_norm(x: Array, axis: int, epsilon: float, **vectors: Array) -> Array:
@@ -75,7 +75,7 @@ def attention(q: Array, k: Array, v: Array, causal: bool = False, grouped: bool 
         "bhgqd,bhkd->bhgqk", heads, k, precision=_precision(q), preferred_element_type=jnp.float32
     )
     if causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
+        scores = jnp.where(jnp.tri(q.shape[2], k.shape[2], dtype=bool), scores, -jnp.inf)
     weights = jax.nn.softmax(scores).astype(v.dtype)
     return jnp.einsum("bhgqk,bhkd->bhgqd", weights, v, precision=_precision(q)).reshape(q.shape)
 
