@@ -17,6 +17,8 @@ OURS = "ours"
 Layout = Mapping[str, tuple[int, ...]]
 _CHANNELS_LAST = dict.fromkeys(("x", "residual", "result"), (0, 2, 3, 1)) | {"w": (2, 3, 1, 0)}
 _ROWS_FIRST = dict.fromkeys(("q", "k", "v", "result"), (0, 2, 1, 3))
+# A peer need only compute the same function. PyTorch's longest softmax is off by 2e-4.
+_PEER_TOLERANCE = 1e-3
 
 
 class WrongResult(Exception):
@@ -106,8 +108,8 @@ def verify(contenders: Sequence[Contender], dtype: str) -> None:
     """Runs each once, and raises unless all agree with the last."""
     *others, judge = contenders
     want = judge.result()
-    # The judge is no more exact than the others, and a peer may round after every step.
-    allowed = 4 * tolerance(dtype)
     for contender in others:
+        # The judge is no more exact than the others: it may round after every step.
+        allowed = max(4 * tolerance(dtype), 0 if contender.name == OURS else _PEER_TOLERANCE)
         if fault := mismatch(contender.result(), want, allowed):
             raise WrongResult(f"{contender.name} differs from {judge.name}: {fault}")
