@@ -1,16 +1,6 @@
 #include "cpu/kernels/conv/band.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
-namespace {
-
-// An odd number of cache lines, so that the channels of a pixel fall into different cache sets.
-template <class F>
-int64_t PlaneStride(int64_t elements) {
-  constexpr int64_t kLine = kLineBytes / sizeof(F);
-  return (CeilDiv(elements, kLine) | 1) * kLine;
-}
-
-}  // namespace
 
 BandAxis::BandAxis(const ops::WindowAxis& axis, Span outputs, bool unit_advance)
     : input(axis.input), origin(outputs.first * axis.stride - axis.pad), shift(axis.dilation) {
@@ -50,7 +40,7 @@ Band<F>::Band(const Images& x, const ops::Window& window, const Box& box, int64_
       row_(w_.length * column_),
       phase_(h_.length * row_),
       image_(h_.phases * w_.phases * phase_),
-      channel_(interleaved_ ? 1 : PlaneStride<F>(box.images.count * image_)),
+      channel_(interleaved_ ? 1 : Staggered<F>(box.images.count * image_)),
       size_(interleaved_ ? box.images.count * image_ : channels * channel_),
       memory_(size_ + kSlack) {
   __builtin_memset(memory_.data(), 0, (size_ + kSlack) * sizeof(F));

@@ -48,7 +48,7 @@ bool ShareWeights(const Convolution& conv, const Pool& pool) {
   const int64_t depth = conv.channels, width = RoundUp(depth, kLanes<float>);
   const Parts filters = Cut(conv.filters, kMostFilters, kPanel<float>);
   const Parts channels = Cut(depth, kChannels);
-  const int64_t stride = Points::Stride(Panels<float>::Size(depth, filters.size));
+  const int64_t stride = Staggered<float>(Panels<float>::Size(depth, filters.size));
   const Scratch<float> shared(filters.count * kPoints * stride);
   const auto weights = [&](int64_t block) {
     return Points{&shared[block * kPoints * stride], stride};
@@ -71,8 +71,8 @@ bool ShareWeights(const Convolution& conv, const Pool& pool) {
   ParallelFor(pool, tiles.count, nanoseconds / tiles.count, [&](int64_t task) {
     if (!finite.all()) return;
     const Span span = SpanOf(tiles, task);
-    const int64_t input_stride = Points::Stride(tiles.size * width);
-    const int64_t sum_stride = Points::Stride(Panels<float>::Size(tiles.size, filters.size));
+    const int64_t input_stride = Staggered<float>(tiles.size * width);
+    const int64_t sum_stride = Staggered<float>(Panels<float>::Size(tiles.size, filters.size));
     const Scratch<float> own(kPoints * (input_stride + sum_stride));
     const Points inputs{own.data(), input_stride}, sums{inputs[kPoints], sum_stride};
     TransformInputs(conv, span, inputs);
@@ -94,7 +94,7 @@ bool ShareInputs(const Convolution& conv, const Pool& pool) {
       Cut(Tiling(conv).count, Clamp(kSharedFloats / (kPoints * width), 1, kMostTiles));
   const Parts channels = Cut(conv.channels, kChannels);
   const Parts filters = Cut(conv.filters, Max(kPanel<float>, 32), kPanel<float>);
-  const int64_t input_stride = Points::Stride(rounds.size * width);
+  const int64_t input_stride = Staggered<float>(rounds.size * width);
   const Scratch<float> shared(kPoints * input_stride);
   const Points inputs{shared.data(), input_stride};
   const double nanoseconds = FmaNanoseconds<float>(Cost(conv)) / rounds.count;
@@ -113,8 +113,8 @@ bool ShareInputs(const Convolution& conv, const Pool& pool) {
       const Span block = SpanOf(filters, task / tiles.count),
                  span = SpanOf(tiles, task % tiles.count);
       const int64_t weight_stride =
-          Points::Stride(Panels<float>::Size(channels.size, filters.size));
-      const int64_t sum_stride = Points::Stride(Panels<float>::Size(tiles.size, filters.size));
+          Staggered<float>(Panels<float>::Size(channels.size, filters.size));
+      const int64_t sum_stride = Staggered<float>(Panels<float>::Size(tiles.size, filters.size));
       const Scratch<float> own(kPoints * (weight_stride + sum_stride));
       const Points weights{own.data(), weight_stride}, sums{weights[kPoints], sum_stride};
       for (int64_t part = 0; part < channels.count; ++part) {

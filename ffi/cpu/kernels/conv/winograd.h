@@ -24,11 +24,6 @@ struct Points {
   float* data;
   int64_t stride;  // From one point to the next.
 
-  // An odd number of cache lines, so that the points of a tile fall into different cache sets.
-  static int64_t Stride(int64_t elements) {
-    constexpr int64_t kLine = kLineBytes / sizeof(float);
-    return (CeilDiv(elements, kLine) | 1) * kLine;
-  }
   float* operator[](int point) const { return data + point * stride; }
   Points operator+(int64_t offset) const { return {data + offset, stride}; }
 };

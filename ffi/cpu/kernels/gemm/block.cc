@@ -7,6 +7,30 @@
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
 namespace {
 
+constexpr int kUnroll = 4;
+
+constexpr struct UnitStepTable {
+  int64_t steps[kBlockDepth<float>];
+  constexpr UnitStepTable() : steps() {
+    for (int64_t k = 0; k < kBlockDepth<float>; ++k) steps[k] = k;
+  }
+} kUnitSteps;
+
+// sum += a * b. In assembly where there is an FMA on x86, since in an unrolled loop GCC moves the
+// sums from register to register and ends up spilling them.
+template <class V>
+JAX_DEVOPS_SIMD void AddProduct(V a, V b, V& sum) {
+#if defined(__FMA__) && !defined(JAX_DEVOPS_WIDE_VECTORS)
+  if constexpr (sizeof(LaneOf<V>) == 4) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  } else {
+    asm volatile("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  }
+#else
+  sum = Fma(a, b, sum);
+#endif
+}
+
 // What the tiles of one strip of rows share.
 template <class F>
 struct Strip {
@@ -28,22 +52,37 @@ void MultiplyTile(const Strip<F>& strip, const F* panel, const Output& output, i
     rows[r] = strip.rows[r];
     JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) tile[r][v] = Vec<F>{};
   }
-  const int64_t *step = strip.steps, *end = step + strip.depth;
-  do {
+  const auto add = [&](int64_t step) __attribute__((always_inline)) {
     Vec<F> right[V];
     JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) right[v] = Load(panel + v * kLanes<F>);
     JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
-      const Vec<F> left = Splat(rows[r][*step]);
+      const Vec<F> left = Splat(rows[r][step]);
       JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) {
         if constexpr (kPaired) {
           tile[r][v] = DotPairs(left, right[v], tile[r][v]);
         } else {
-          tile[r][v] = Fma(left, right[v], tile[r][v]);
+          AddProduct(left, right[v], tile[r][v]);
         }
       }
     }
     panel += V * kLanes<F>;
-  } while (++step != end);
+  };
+  int64_t k = 0;
+  if constexpr (R == kTileRows && V == kTileVectors) {
+    // Nearly all work is in whole tiles. Each instruction saved counts when two threads share a
+    // core.
+    const int64_t whole = strip.depth / kUnroll * kUnroll;
+    if (strip.steps == kUnitSteps.steps) {
+      for (; k < whole; k += kUnroll) {
+        JAX_DEVOPS_UNROLL for (int u = 0; u < kUnroll; ++u) add(k + u);
+      }
+    } else {
+      for (; k < whole; k += kUnroll) {
+        JAX_DEVOPS_UNROLL for (int u = 0; u < kUnroll; ++u) add(strip.steps[k + u]);
+      }
+    }
+  }
+  for (; k < strip.depth; ++k) add(strip.steps[k]);
   if (strip.partial) {
     JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
       const F* partial = strip.partial + r * strip.partial_stride + j;
@@ -88,19 +127,9 @@ JAX_DEVOPS_SIMD void PrefetchTile(const F* tile, int64_t stride, int64_t rows) {
   }
 }
 
-struct UnitStepTable {
-  int64_t steps[kBlockDepth<float>];
-  constexpr UnitStepTable() : steps() {
-    for (int64_t k = 0; k < kBlockDepth<float>; ++k) steps[k] = k;
-  }
-};
-
 }  // namespace
 
-const int64_t* UnitSteps() {
-  static constexpr UnitStepTable kTable;
-  return kTable.steps;
-}
+const int64_t* UnitSteps() { return kUnitSteps.steps; }
 
 template <class F>
 void Multiply(const Left<F>& left, int64_t rows, const Panels<F>& right, const Sums<F>& sums,

@@ -15,6 +15,14 @@ constexpr int kLineBytes = 64;
 template <class F>
 constexpr Dtype kDtypeOf = sizeof(F) == 8 ? Dtype::kF64 : Dtype::kF32;
 
+// At least that many elements, as an odd number of cache lines. Rows that lie so far apart fall
+// into different cache sets.
+template <class F>
+constexpr int64_t Staggered(int64_t elements) {
+  constexpr int64_t kLine = kLineBytes / sizeof(F);
+  return (CeilDiv(elements, kLine) | 1) * kLine;
+}
+
 // The address of an element of an operand or a result. Null stays null.
 struct Address {
   const void* data = nullptr;

@@ -13,7 +13,7 @@ void PackedProduct(const Product& product) {
   const bool in_place = a.start.dtype == kDtypeOf<F> && a.column == 1;
   const Parts depths = Cut(k, kBlockDepth<F>, kLanes<F>);
   const Parts strips = in_place ? Cut(m, m) : Cut(m, kCopiedRows, kCopiedRows / 2);
-  const int64_t width = RoundUp(n, kLanes<F>), copy_stride = RoundUp(depths.size, kLanes<F>);
+  const int64_t width = RoundUp(n, kLanes<F>), copy_stride = Staggered<F>(depths.size);
   const int64_t packed_size = depths.size * width;
   const int64_t copy_size = in_place ? 0 : strips.size * copy_stride;
   const Scratch<F> scratch(packed_size + copy_size + m * width);

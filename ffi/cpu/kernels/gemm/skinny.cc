@@ -53,9 +53,8 @@ template <class T, class F = Compute<T>>
 void ByRows(const Product& product) {
   constexpr int64_t kDepth = 16 * kRowStreams;  // Of the piece of a that is widened at a time.
   const auto& [a, b, output, m, n, k] = product;
-  // An odd number of vectors keeps the rows of sums in different cache sets.
-  const int64_t stride = (CeilDiv(n, kLanes<F>) | 1) * kLanes<F>;
-  alignas(kLineBytes) F sums[kSkinnySums<F> + 2 * kSkinnyRows * kLanes<F>];
+  const int64_t stride = Staggered<F>(n);
+  alignas(kLineBytes) F sums[kSkinnySums<F> + 2 * kSkinnyRows * kLineBytes / sizeof(F)];
   alignas(kLineBytes) F left[kSkinnyRows * kDepth];
   Fill(sums, 0, m * stride);
   for (int64_t first = 0; first < k; first += kDepth) {
