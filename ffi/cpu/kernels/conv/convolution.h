@@ -158,7 +158,7 @@ template <class Body>
 void ForEachExample(const ops::ConvShape& shape, int64_t count, const Pool& pool,
                     const Body& body) {
   const double nanoseconds = FmaNanoseconds<float>(Describe(shape, {}, {}, {}).multiply_adds());
-  if (count < 4 * pool.threads && (count == 1 || UsefulThreads(pool, nanoseconds) >= count)) {
+  if (count < 4 * pool.threads && UsefulThreads(pool, nanoseconds) >= Min(count, pool.threads)) {
     for (int64_t example = 0; example < count; ++example) body(example, pool);
     return;
   }

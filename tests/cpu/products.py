@@ -1,0 +1,67 @@
+"""What the tests of gemm and conv share."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_devops import _native
+from tests.cpu import replay
+from tests.devices import instruction_set
+
+# For each dtype, the rounding of the result, and the error of a sum beside the largest result.
+TOLERANCES = {
+    "float16": (2**-11, 1e-5),
+    "bfloat16": (2**-8, 1e-5),
+    "float32": (0, 1e-5),
+    "float64": (0, 1e-13),
+}
+# float16 takes the paths of bfloat16, and float64 those of float32 but Winograd.
+each_dtype = pytest.mark.parametrize(
+    "dtype",
+    [
+        "float32",
+        "bfloat16",
+        *(pytest.param(d, marks=pytest.mark.ci) for d in ("float16", "float64")),
+    ],
+)
+
+
+def exact_normal(seed, shape):
+    """Normal numbers that every float dtype holds exactly."""
+    x = np.random.default_rng(seed).standard_normal(shape, np.float32)
+    return x.astype(jnp.bfloat16).astype(np.float16).astype(np.float64)
+
+
+def on_each_isa(function, *arguments):
+    """Yields the name and the results of each instruction set. Kernels are picked per call."""
+    function = jax.jit(function)
+    for isa in _native.supported_cpu_isas():
+        with instruction_set(isa):
+            results = jax.device_get(function(*arguments))
+        yield isa, results
+
+
+def assert_matches(dtype, function, operands, expected):
+    """`function` maps the operands, in that dtype, to a list of arrays like `expected`."""
+    rounding, summing = TOLERANCES[dtype]
+    typed = jax.tree.map(lambda x: x.astype(jnp.dtype(dtype)), operands)
+    with jax.enable_x64(dtype == "float64"):
+        for isa, results in on_each_isa(function, *typed):
+            for index, (got, want) in enumerate(zip(results, expected, strict=True)):
+                assert (got.shape, got.dtype.name) == (want.shape, dtype)
+                bound = rounding * np.abs(want) + summing * np.abs(want).max(initial=1)
+                wrong = ~(np.abs(got.astype(np.float64) - want) <= bound)
+                assert not wrong.any(), (isa, index, np.argwhere(wrong)[:4])
+
+
+def assert_threads_change_no_bit(op, samples, gradients):
+    """Also runs against guard pages, before the buffers and then behind them."""
+    calls = replay.record(op, "float32", samples, gradients)
+    calls += replay.record(op, "bfloat16", samples)
+    encoded = replay.encode(calls)
+    for isa in _native.supported_cpu_isas():
+        one = replay.run([replay.native_program(), isa, 1, "start"], calls, encoded)
+        many = replay.run([replay.native_program(), isa, 64, "end"], calls, encoded)
+        for (call, got), (_, want) in zip(many, one, strict=True):
+            assert got.tobytes() == want.tobytes(), (isa, call)
