@@ -79,6 +79,11 @@ def test_check_prints_a_table(cli):
     assert rows[-1] == ["Passed:", "3", "ok."]
 
 
+def test_check_lets_the_gradient_of_an_exact_op_round(cli):
+    status, text, _ = cli("check --backend cpu --op im2col --dtype float32 --quick")
+    assert status == 0, text
+
+
 @pytest.mark.parametrize(
     "kernel, rank, spoil, modes",
     [

@@ -87,8 +87,9 @@ def _check(case: Case, backend: str, plain: Callable[..., Arrays], vmap: bool) -
     except jax.errors.JaxRuntimeError as error:
         return outcome | {"status": "ERROR", "detail": first_line(error)}
     want = _expected(case, plain, examples, cotangent)
-    allowed = 0 if case.op in _EXACT else tolerance(case.dtype)
-    faults = (mismatch({mode: got[mode]}, {mode: want[mode]}, allowed) for mode in got)
+    allowed = dict.fromkeys(got, 0 if case.op in _EXACT else tolerance(case.dtype))
+    allowed["grad"] = tolerance(case.dtype)  # That of an exact op may be a sum, as im2col's is.
+    faults = (mismatch({mode: got[mode]}, {mode: want[mode]}, allowed[mode]) for mode in got)
     detail = "; ".join(filter(None, faults))
     return outcome | {"status": "WRONG" if detail else "ok", "modes": list(got), "detail": detail}
 

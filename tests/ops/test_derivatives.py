@@ -94,7 +94,7 @@ def gradient_is_slow(device, op, dtype, tier):
 
 def gradient_is_needless(device, op, dtype, tier):
     if device.backend in ("xla", "ascend"):  # No gradient kernel of ours, so no tile edges.
-        return tier in ("edges", "large")
+        return tier != "typical" and (tier, dtype, device.leads) != ("core", "float32", True)
     if device.emulated and tier == "edges":
         return dtype not in ("float32", "bfloat16") or not device.leads
     return tier == "large" and (device.emulated or dtype != "float32")

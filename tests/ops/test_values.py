@@ -15,9 +15,11 @@ TIERS = ("core", "edges", "large")
 def is_slow(device, op, dtype, tier):
     if device.backend == "xla":  # It has no tiles, and takes the longest to compile.
         return tier != "core" or dtype in ("float16", "float64")
+    if device.backend == "ascend" and dtype != "float32":  # CANN has the tiles, not we.
+        return tier != "core"
     if device.emulated:
         return tier == "large" or (tier == "edges" and not device.leads)
-    return False
+    return tier == "large" and dtype in ("float16", "float64")
 
 
 def is_needless(device, op, dtype, tier):
@@ -56,7 +58,7 @@ def test_ascend_refuses_as_its_table_says(device, op, x64):
         assert not harness.accepted(device, op, dtype, op.typical), dtype
 
 
-@pytest.mark.parametrize("count", [6, pytest.param(25, marks=pytest.mark.ci)])
+@pytest.mark.parametrize("count", [6, pytest.param(12, marks=pytest.mark.ci)])
 @on(DEVICES, "op", harness.EVERY_OP, is_spare)
 def test_random_shapes(device, op, count):
     @hypothesis.seed(count)

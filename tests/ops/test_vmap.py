@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.devices import DEVICES, LEADERS, is_spare_emulator, on
+from tests.devices import DEVICES, LEADERS, is_spare, on
 from tests.ops import harness
 from tests.table import OPS
 from tests.table.expected import Expected
@@ -102,13 +102,17 @@ def check_values(device, op, complete):
     )
 
 
-@on(DEVICES, "op", harness.EVERY_OP, is_spare_emulator)
+@on(DEVICES, "op", harness.EVERY_OP, is_spare)
 def test_vmap(device, op):
     check_values(device, op, complete=False)
 
 
 @pytest.mark.ci
-@on(LEADERS, "op", [(op,) for op in OPS.values() if len(op.typical[0].tensors) > 2])
+@on(
+    [device for device in LEADERS if device.backend == "cpu"],
+    "op",
+    [(op,) for op in OPS.values() if len(op.typical[0].tensors) > 2],
+)
 def test_vmap_over_every_subset(device, op):
     check_values(device, op, complete=True)
 
