@@ -6,6 +6,8 @@ namespace jax_devops::cpu::JAX_DEVOPS_ISA {
 namespace attention {
 namespace {
 
+// Up to this many rows, reading the keys once for each beats a part-filled vector of rows.
+constexpr int64_t kMostSingleRows = 6;
 // Tiles that share one copy of the keys and values: the copy is then about 1% of the work.
 constexpr int64_t kMostTiles = 8;
 // Tasks shrink until each thread has this many, so that none waits long for the last.
@@ -61,8 +63,8 @@ template <class C>
 void Attend(const ops::Attention& op, const Pool& pool) {
   const int64_t group = GroupSize(op), heads = op.batch.count / group, rows = group * op.queries;
   const int64_t tiles = CeilDiv(rows, kTileRows<C>);
-  // A vector of rows costs the same however many lanes it fills.
-  const auto attend = 4 * rows <= 3 * kLanes<C> ? AttendByRows<C> : AttendInTiles<C>;
+  const auto attend =
+      rows <= Min(kMostSingleRows, kLanes<C> * 3 / 4) ? AttendByRows<C> : AttendInTiles<C>;
 
   // A cache may be mostly empty, so a sample of the heads tells how many keys count.
   int64_t keys = 0;

@@ -37,24 +37,81 @@ Vec<C> Weigh(Lines<C> scores, int64_t keys, Vec<C>& peak, Vec<C>& sum) {
   return keep;
 }
 
+// The two products of a tile, and the form in which they take their operands.
 template <class C>
-void Advance(Running<C>& state, const ops::Attention& op, Lines<C> k, Lines<C> v, int64_t first,
+struct PlainProducts {
+  const ops::Attention& op;
+
+  void LoadQueries(Lines<C> q, const Tile<C>& tile) const {
+    tile.Gather(q, {op.dtype, op.q}, &Row::q, op.head_dim, static_cast<C>(op.scale));
+  }
+  void LoadBlock(Lines<C> k, Lines<C> v, const Head& head, int64_t first, int64_t keys) const {
+    Matrices<C>::Copy(k, head.Keys(first), op.k_row, keys, op.head_dim);
+    Matrices<C>::Copy(v, head.Values(first), op.v_row, keys, op.value_dim);
+  }
+  void Score(Lines<C> scores, Lines<C> k, Lines<C> q, int64_t keys, int64_t rows) const {
+    Matrices<C>::Multiply(scores, Across(k), q, {keys, op.head_dim, rows});
+  }
+  void AddValues(Lines<C> out, const C* keep, Lines<C> v, Lines<C> weights, int64_t keys,
+                 int64_t rows) const {
+    Matrices<C>::Multiply(out, Down(v), weights, {op.value_dim, keys, rows}, keep);
+  }
+};
+
+// The same on bfloat16 dot products. q must stay a bfloat16, so the scores are scaled instead.
+struct PairedProducts {
+  using C = float;
+  const ops::Attention& op;
+
+  void LoadQueries(Lines<C> q, const Tile<C>& tile) const {
+    tile.Gather(q, {op.dtype, op.q}, &Row::q, op.head_dim, 1);
+    products::PairRuns(q.data, op.head_dim, q.pitch, q.data);
+  }
+  void LoadBlock(Lines<C> k, Lines<C> v, const Head& head, int64_t first, int64_t keys) const {
+    for (int64_t j = 0; j < keys; ++j) {  // A row of keys is in pairs as it lies.
+      if (op.head_dim % 2) k[j][op.head_dim / 2] = 0;
+      CopyBytes(k[j], head.Keys(first + j).data, op.head_dim * sizeof(BF16));
+    }
+    Matrices<C>::Copy(v, head.Values(first), op.v_row, keys, op.value_dim);
+    products::PairRuns(v.data, keys, v.pitch, v.data);
+  }
+  void Score(Lines<C> scores, Lines<C> k, Lines<C> q, int64_t keys, int64_t rows) const {
+    Matrices<C>::MultiplyPairs(scores, Across(k), q, {keys, CeilDiv(op.head_dim, 2), rows});
+    const C scale = static_cast<C>(op.scale);
+    for (int64_t r = 0; r < rows; r += kLanes<C>) {
+      for (int64_t j = 0; j < keys; ++j) Store(scores[j] + r, Load(scores[j] + r) * scale);
+    }
+  }
+  // Weigh has left zeros after an odd last key. A NaN weight has reached its row's sum already.
+  void AddValues(Lines<C> out, const C* keep, Lines<C> v, Lines<C> weights, int64_t keys,
+                 int64_t rows) const {
+    for (int64_t r = 0; r < rows; r += kLanes<C>) {
+      const auto rounded = [&](int64_t j) {
+        return BitCast<Floats>((BitCast<FloatBits>(Load(weights[j] + r)) + 0x8000) & 0xffff0000);
+      };
+      for (int64_t j = 0; j < keys; j += 2)
+        Store(weights[j / 2] + r, products::Pair(rounded(j), rounded(j + 1)));
+    }
+    Matrices<C>::MultiplyPairs(out, Down(v), weights, {op.value_dim, CeilDiv(keys, 2), rows}, keep);
+  }
+};
+
+template <class C, class Products>
+void Advance(Running<C>& state, Products products, Lines<C> k, Lines<C> v, int64_t first,
              int64_t keys) {
   alignas(64) C memory[kKeyBlock * kTileRows<C>], keep[kTileRows<C>];
   const Lines<C> scores{memory, kTileRows<C>};
   const int64_t rows = state.tile.count;
-  Matrices<C>::Multiply(scores, Across(k), state.q, {keys, op.head_dim, rows});
-  state.tile.Restrict(scores, op, first, keys);
+  products.Score(scores, k, state.q, keys, rows);
+  state.tile.Restrict(scores, products.op, first, keys);
   for (int64_t r = 0, i = 0; r < rows; r += kLanes<C>, ++i) {
     Store(keep + r, Weigh(scores.From(0, r), keys, state.peaks[i], state.sums[i]));
   }
-  Matrices<C>::Multiply(state.out, Down(v), scores, {op.value_dim, keys, rows}, keep);
+  products.AddValues(state.out, keep, v, scores, keys, rows);
 }
 
-}  // namespace
-
-template <class C>
-void AttendInTiles(const Task<C>& task) {
+template <class C, class Products>
+void Attend(const Task<C>& task, Products products) {
   const ops::Attention& op = task.op;
   const int64_t tiles = CeilDiv(task.rows, kTileRows<C>);
   const int64_t k_pitch = PitchFor<C>(op.head_dim), v_pitch = PitchFor<C>(op.value_dim);
@@ -73,17 +130,16 @@ void AttendInTiles(const Task<C>& task) {
     }
     state.q = carver.Take(k_pitch, kTileRows<C>);
     state.out = carver.Take(v_pitch, kTileRows<C>);
-    state.tile.Gather(state.q, {op.dtype, op.q}, &Row::q, op.head_dim, static_cast<C>(op.scale));
+    products.LoadQueries(state.q, state.tile);
     Fill(state.out.data, 0, op.value_dim * kTileRows<C>);
   }
 
   for (int64_t first = task.begin; first < limit; first += kKeyBlock) {
     const int64_t keys = Min(kKeyBlock, limit - first);
-    Matrices<C>::Copy(k, task.head.Keys(first), op.k_row, keys, op.head_dim);
-    Matrices<C>::Copy(v, task.head.Values(first), op.v_row, keys, op.value_dim);
+    products.LoadBlock(k, v, task.head, first, keys);
     for (int64_t t = 0; t < tiles; ++t) {
       const int64_t seen = Min(keys, states[t].tile.limit - first);
-      if (seen > 0) Advance(states[t], op, k, v, first, seen);
+      if (seen > 0) Advance(states[t], products, k, v, first, seen);
     }
   }
 
@@ -93,6 +149,16 @@ void AttendInTiles(const Task<C>& task) {
     if (lane == 0) Matrices<C>::Untranspose(v, state.out.From(0, r), op.value_dim);
     task.Finish(index, state.tile.rows[r], {state.peaks[i][lane], state.sums[i][lane]}, v[lane]);
   }
+}
+
+}  // namespace
+
+template <class C>
+void AttendInTiles(const Task<C>& task) {
+  if constexpr (kMayPair<C>) {
+    if (products::UsesPairs(task.op.dtype)) return Attend(task, PairedProducts{task.op});
+  }
+  Attend(task, PlainProducts<C>{task.op});
 }
 
 template void AttendInTiles(const Task<float>&);

@@ -76,7 +76,7 @@ void ApplyLimits(Lines<C> scores, const Row* rows, int64_t first, int64_t keys) 
 }
 
 // The register-tiled product, over all lines of kVectors vectors.
-template <int kVectors, class C>
+template <int kVectors, bool kPaired, class C>
 void MultiplyVectors(Lines<C> c, Scalars<C> a, Lines<C> b, int64_t lines, int64_t depth,
                      const C* keep) {
   constexpr int kLines = kVectors == 1 ? 8 : 4;  // Eight accumulators hide an FMA's latency.
@@ -92,7 +92,13 @@ void MultiplyVectors(Lines<C> c, Scalars<C> a, Lines<C> b, int64_t lines, int64_
       for (int i = 0; i < kLines; ++i) {
         const Vec<C> left = Splat(scalars[i * a.line]);
 #pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) sums[i][v] = Fma(left, right[v], sums[i][v]);
+        for (int v = 0; v < kVectors; ++v) {
+          if constexpr (kPaired) {
+            sums[i][v] = products::DotPairs(left, right[v], sums[i][v]);
+          } else {
+            sums[i][v] = Fma(left, right[v], sums[i][v]);
+          }
+        }
       }
     }
 #pragma GCC unroll 8
@@ -103,6 +109,22 @@ void MultiplyVectors(Lines<C> c, Scalars<C> a, Lines<C> b, int64_t lines, int64_
         Store(to, keep ? Fma(Load(to), Load(keep + v * kLanes<C>), sums[i][v]) : sums[i][v]);
       }
     }
+  }
+}
+
+template <bool kPaired, class C>
+void MultiplyLanes(Lines<C> c, Scalars<C> a, Lines<C> b, Extent extent, const C* keep) {
+  for (int64_t left = CeilDiv(extent.lanes, kLanes<C>), lane = 0; left > 0;) {
+    // Two and two run faster than three and one.
+    const int64_t vectors = left == kTileVectors + 1 ? left - 2 : Min<int64_t>(left, kTileVectors);
+    const auto multiply = vectors == 1   ? MultiplyVectors<1, kPaired, C>
+                          : vectors == 2 ? MultiplyVectors<2, kPaired, C>
+                          : vectors == 3 ? MultiplyVectors<3, kPaired, C>
+                                         : MultiplyVectors<kTileVectors, kPaired, C>;
+    multiply(c.From(0, lane), a, b.From(0, lane), extent.lines, extent.depth,
+             keep ? keep + lane : nullptr);
+    left -= vectors;
+    lane += vectors * kLanes<C>;
   }
 }
 
@@ -152,18 +174,13 @@ void Tile<C>::Restrict(Lines<C> scores, const ops::AttentionInputs& op, int64_t 
 
 template <class C>
 void Matrices<C>::Multiply(Lines<C> c, Scalars<C> a, Lines<C> b, Extent extent, const C* keep) {
-  for (int64_t left = CeilDiv(extent.lanes, kLanes<C>), lane = 0; left > 0;) {
-    // Two and two run faster than three and one.
-    const int64_t vectors = left == kTileVectors + 1 ? left - 2 : Min<int64_t>(left, kTileVectors);
-    const auto multiply = vectors == 1   ? MultiplyVectors<1, C>
-                          : vectors == 2 ? MultiplyVectors<2, C>
-                          : vectors == 3 ? MultiplyVectors<3, C>
-                                         : MultiplyVectors<kTileVectors, C>;
-    multiply(c.From(0, lane), a, b.From(0, lane), extent.lines, extent.depth,
-             keep ? keep + lane : nullptr);
-    left -= vectors;
-    lane += vectors * kLanes<C>;
-  }
+  MultiplyLanes<false>(c, a, b, extent, keep);
+}
+
+template <class C>
+void Matrices<C>::MultiplyPairs(Lines<C> c, Scalars<C> a, Lines<C> b, Extent extent,
+                                const C* keep) {
+  MultiplyLanes<kMayPair<C>>(c, a, b, extent, keep);
 }
 
 template <class C>

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cpu/kernels/attention/rows.h"
+#include "cpu/kernels/gemm/pairs.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::attention {
 
@@ -72,11 +73,18 @@ struct Tile {
 };
 
 template <class C>
+constexpr bool kMayPair = products::kMayPair && std::is_same_v<C, float>;
+
+template <class C>
 struct Matrices {
   // c = a @ b, or c * keep + a @ b with a factor for each lane. Lanes are rounded up to whole
   // vectors and lines towards kLineMultiple; what lands there is never used.
   static void Multiply(Lines<C> c, Scalars<C> a, Lines<C> b, Extent extent,
                        const C* keep = nullptr);
+
+  // The same with bfloat16 pairs in `a` and `b`, each of which counts once in the depth.
+  static void MultiplyPairs(Lines<C> c, Scalars<C> a, Lines<C> b, Extent extent,
+                            const C* keep = nullptr);
 
   // Copies rows that lie `stride` apart, and fills their last vector with 0.
   static void Copy(Lines<C> to, Array from, int64_t stride, int64_t rows, int64_t width);

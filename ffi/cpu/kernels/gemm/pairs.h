@@ -14,8 +14,9 @@ constexpr bool kMayPair = false;
 
 #if defined(__AVX512F__) && !defined(JAX_DEVOPS_WIDE_VECTORS)
 
+// Intel's CPUs run the instruction slower than the two FMAs that it replaces.
 inline bool UsesPairs(Dtype dtype) {
-  return dtype == Dtype::kBF16 && __builtin_cpu_supports("avx512bf16");
+  return dtype == Dtype::kBF16 && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
 }
 
 // In assembly, since the intrinsic would need the extension turned on for all code around it.
