@@ -1,5 +1,9 @@
 #include "cpu/parallel.h"
 
+#ifdef __linux__
+#include <sched.h>
+#endif
+
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -7,12 +11,14 @@
 #include <exception>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 namespace jax_devops::cpu {
 namespace {
 
-// Waking a worker costs the caller a few microseconds, and the worker starts tens later.
-constexpr double kNanosecondsPerThread = 25'000;
+// Queuing a helper costs the caller a few microseconds, and XLA's workers spin for a while between
+// ops. One that has gone to sleep comes too late, and the caller does its share.
+constexpr double kNanosecondsPerThread = 10'000;
 // The last items usually end sooner than a sleeping caller would wake.
 constexpr std::chrono::microseconds kSpinTime{200};
 
@@ -24,25 +30,48 @@ void Pause() {
 #endif
 }
 
+// A number that tells cores apart, or failing that threads.
+unsigned Whereabouts() {
+#ifdef __linux__
+  if (const int core = sched_getcpu(); core >= 0) return core;
+#endif
+  static std::atomic<unsigned> threads = 0;
+  thread_local const unsigned thread = threads++;
+  return thread;
+}
+
+// Neighbouring items, with a cache line to themselves.
+struct alignas(64) Share {
+  std::atomic<int64_t> next;
+  int64_t end;
+
+  // Returns `end` or more if none is left.
+  int64_t Claim() {
+    const int64_t seen = next.load(std::memory_order_relaxed);
+    return seen < end ? next.fetch_add(1, std::memory_order_relaxed) : seen;
+  }
+};
+
 // Shared with the queued tasks, which may start long after the caller has returned. They then find
 // no item left, and never touch `context_`.
 class Job {
  public:
-  Job(int64_t count, void (*body)(const void*, int64_t), const void* context)
-      : count_(count), body_(body), context_(context), unfinished_(count) {}
+  Job(int64_t count, int64_t threads, void (*body)(const void*, int64_t), const void* context)
+      : body_(body), context_(context), shares_(threads), unfinished_(count) {
+    for (int64_t i = 0; i < threads; ++i) {
+      shares_[i].next.store(count * i / threads, std::memory_order_relaxed);
+      shares_[i].end = count * (i + 1) / threads;
+    }
+  }
 
-  bool HasItems() const { return next_.load(std::memory_order_relaxed) < count_; }
-
+  // A core starts on the same share in every call, so it tends to find in its own cache what the
+  // last op left there. Then it helps with the others.
   void Work() noexcept {
     int64_t finished = 0;
-    for (int64_t item; (item = next_.fetch_add(1, std::memory_order_relaxed)) < count_;) {
-      ++finished;
-      if (failed_.load(std::memory_order_relaxed)) continue;
-      try {
-        body_(context_, item);
-      } catch (...) {
-        if (!failed_.exchange(true)) error_ = std::current_exception();
-      }
+    const size_t home = Whereabouts();
+    for (size_t i = 0; i < shares_.size(); ++i) {
+      Share& share = shares_[(home + i) % shares_.size()];
+      for (int64_t item; (item = share.Claim()) < share.end; ++finished) Run(item);
     }
     if (finished > 0 && unfinished_.fetch_sub(finished) == finished) {
       const std::lock_guard lock(mutex_);
@@ -62,10 +91,18 @@ class Job {
   }
 
  private:
-  const int64_t count_;
+  void Run(int64_t item) noexcept {
+    if (failed_.load(std::memory_order_relaxed)) return;
+    try {
+      body_(context_, item);
+    } catch (...) {
+      if (!failed_.exchange(true)) error_ = std::current_exception();
+    }
+  }
+
   void (*const body_)(const void*, int64_t);
   const void* const context_;
-  std::atomic<int64_t> next_ = 0;
+  std::vector<Share> shares_;
   std::atomic<int64_t> unfinished_;
   std::atomic<bool> failed_ = false;
   std::exception_ptr error_;
@@ -105,8 +142,8 @@ void RunItems(const Pool& pool, int threads, int64_t count, void (*body)(const v
     for (int64_t item = 0; item < count; ++item) body(context, item);
     return;
   }
-  const auto job = std::make_shared<Job>(count, body, context);
-  for (int64_t i = 0; i < helpers && job->HasItems(); ++i) {
+  const auto job = std::make_shared<Job>(count, helpers + 1, body, context);
+  for (int64_t i = 0; i < helpers; ++i) {
     if (!Recruit(pool, job)) break;
   }
   job->Work();

@@ -10,9 +10,9 @@ constexpr int64_t kBlock = 64;
 // Vectors of the result that are summed at once: enough to hide an FMA's latency.
 constexpr int kSumVectors = 8;
 
-// A head this large is not in L2, and is worth prefetching. A smaller one may be, and is then
-// slowed.
-constexpr int64_t kColdBytes = 512 << 10;
+// Keys and values this large in all come from main memory, where prefetching gains a fifth. From
+// the cache it loses as much.
+constexpr double kColdBytes = 12 << 20;
 
 template <class T>
 JAX_DEVOPS_SIMD void Prefetch(Array from, int64_t stride, int64_t rows, int64_t width) {
@@ -159,7 +159,8 @@ void Attend(const Task<C>& task) {
     Convert(q, static_cast<const T*>(op.q) + states[r].row.q, op.head_dim);
     for (int64_t d = 0; d < op.head_dim; ++d) q[d] *= static_cast<C>(op.scale);
   }
-  const bool is_cold = task.head.keys() * width * int64_t{sizeof(T)} >= kColdBytes;
+  const int64_t heads = op.batch.count / task.head.group();
+  const bool is_cold = 1. * heads * task.head.keys() * width * sizeof(T) >= kColdBytes;
   for (int64_t first = task.begin; first < limit; first += kBlock) {
     Lookahead ahead{first + kBlock, is_cold ? Min(first + 2 * kBlock, limit) : 0,
                     CeilDiv(kLanes<C>, task.rows)};

@@ -8,8 +8,8 @@ namespace {
 
 // Up to this many rows, reading the keys once for each beats a part-filled vector of rows.
 constexpr int64_t kMostSingleRows = 6;
-// Tiles that share one copy of the keys and values: the copy is then about 1% of the work.
-constexpr int64_t kMostTiles = 16;
+// Tiles that share one copy of the keys and values. Their queries and results stay in L2.
+constexpr int64_t kMostTiles = kVectorBytes == 64 ? 8 : 16;
 // Tasks shrink until each thread has this many, so that none waits long for the last.
 constexpr int64_t kTasksPerThread = 8;
 // Heads with one tile of rows split their keys until there are this many tasks, as for 64 threads.

@@ -49,6 +49,7 @@ class Head {
     keys_ = op.kv_length ? Clamp<int64_t>(op.kv_length[at[op.kKvLength]], 0, op.keys) : op.keys;
   }
 
+  int64_t group() const { return group_; }
   int64_t keys() const { return keys_; }
   Array Keys(int64_t first) const {
     return Array{op_.dtype, op_.k} + (start_[op_.kK] + first * op_.k_row);
