@@ -45,7 +45,7 @@ def _norm(x, vector):
 HUGE = {
     "relu": (32, _on_hip(jd.relu), "int8", (MANY, WIDE)),
     "cast": (8, _on_hip(jd.cast, "bool"), "int8", (MANY, WIDE)),
-    "concat": (64, lambda x: jd.concat([x, x], 1, backend="hip"), "int8", (MANY, WIDE // 2)),
+    "concat": (128, lambda x: jd.concat([x, x], 1, backend="hip"), "int8", (MANY, WIDE // 2)),
     "cross": (3, _on_hip(jd.cross), "int8", (MANY, 1, 3), (1, WIDE // 3, 3)),
     "im2col": (1, _on_hip(jd.im2col, 1), "int8", (MANY, 1, 181, 181)),
     "softmax-rows": (32, _on_hip(jd.softmax), "bfloat16", (MANY, WIDE)),

@@ -14,17 +14,17 @@ inline constexpr int kConcatParts = 32;
 struct ConcatParams {
   struct Part {
     const void* data;
-    int64_t stride;  // Row r starts at rows.At(r) * stride.
+    int64_t stride;  // Between the rows of a run.
     int64_t column, length;
     Divisor width;  // `length`, or `tile_columns` if that is less.
   };
   Grid grid;
   void* out;
-  int64_t row_count, row_length;
-  WideDivisor column_tiles;
+  int64_t run_rows, row_length;
+  WideDivisor column_tiles, row_tiles;
   int32_t tile_rows, tile_columns;  // A tile of several rows spans all the parts.
   int32_t part_count;
-  Nest<1> rows;
+  Nest<1> runs;  // Where each run of evenly spaced rows starts. Several parts have one run.
   Part parts[kConcatParts];
 };
 

@@ -9,7 +9,7 @@ template <class Sum, class T>
 JAX_DEVOPS_DEVICE void Slabs(const SlabParams& p) {
   using C = Compute<T>;
   constexpr int N = kPackSize<T>, kInputs = Sum::kInputs;
-  constexpr int kItems = 4;  // Elements that share one rescaling of the sum.
+  constexpr int kItems = sizeof(T) == 8 ? 2 : 4;  // Elements that share one rescaling of the sum.
   constexpr int kTile = SlabTile(sizeof(T)), kPacks = kTile / N / kSlabThreads;
   // A spare pack after every eight spreads lines of 32 or 64 elements over the banks.
   const auto padded = [](u32 i) { return i + i / (8 * N) * N; };
@@ -56,7 +56,7 @@ JAX_DEVOPS_DEVICE void Slabs(const SlabParams& p) {
     }
     sum.Share([&](C value, auto combine, int) { return WaveReduce(value, combine, lanes); });
     const auto scale = sum.Scaler();
-#pragma unroll 2
+#pragma unroll kItems / 2
     for (int k = 0; k < items; ++k)
       element(0, k) = T(scale(element(0, k), element(kInputs - 1, k)));
   }

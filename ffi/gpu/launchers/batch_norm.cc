@@ -17,6 +17,9 @@ constexpr int kLeastColumnBits = 3;
 constexpr int kBlockPacks = kBatchNormThreads * kBatchNormPacks;
 constexpr int kTallestTile = kBlockPacks >> kLeastColumnBits;
 
+// Wider tiles suit memory better, where planes let columns share their coefficients.
+constexpr int kWideTileRows = 32;
+
 // Each of these fills in its kernel's parameters and returns the width of a block in elements.
 int PlanPlanes(int pack_size, BatchNormParams& p) {
   p.pack_blocks = CeilDiv(p.packed, kBlockPacks * pack_size);
@@ -29,8 +32,9 @@ int PlanColumns(const ops::BatchNorm& op, int pack_size, BatchNormParams& p) {
   p.period = std::lcm(width, pack_size << kLeastColumnBits);
   if (p.count / p.period < kTallestTile) p.period = std::lcm(width, pack_size);
   const int64_t rows = CeilDiv(p.count, p.period);
+  const int tallest = op.inner < kTallestTile / kWideTileRows ? kTallestTile : kWideTileRows;
   const int tile_rows =
-      std::bit_floor<uint64_t>(std::clamp<int64_t>(rows, kBatchNormPacks, kTallestTile));
+      std::bit_floor<uint64_t>(std::clamp<int64_t>(rows, kBatchNormPacks, tallest));
   const int columns = kBlockPacks / tile_rows;
   const int64_t column_tiles = CeilDiv(Min(p.period, p.count), columns * pack_size);
   p.column_bits = std::countr_zero<unsigned>(columns);

@@ -24,29 +24,28 @@ void CopyParts(const ops::Concat& op, Parts parts, const Stream& stream) {
   const int64_t width = words(parts.back().column + parts.back().length - parts[0].column);
 
   ConcatParams p{};
-  p.out = op.out, p.row_count = op.rows, p.row_length = words(op.row_length);
+  p.out = op.out, p.run_rows = op.rows, p.row_length = words(op.row_length);
   p.part_count = parts.size();
-  // Narrow parts get taller tiles, so that each still fills a round of the block's threads.
-  const int round = kConcatThreads * kConcatWords;
-  p.tile_columns = Min<int64_t>(width, round);
-  p.tile_rows = width > round ? 1 : round * Min(p.part_count, 8) / width;
-  const int64_t column_tiles = CeilDiv(width, p.tile_columns);
-  p.column_tiles = WideDivisor(column_tiles);
-  p.rows.outer_strides[0] = 1;
+  // A tile grows with the number of parts, so that each still fills a round of the block's threads.
+  const int round = kConcatThreads * kConcatWords, tile = round * Min(p.part_count, 8);
+  p.tile_columns = width <= tile ? width : round;
+  p.tile_rows = width <= tile ? tile / width : 1;
   for (int i = 0; i < p.part_count; ++i) {
-    const auto& part = parts[i];
-    const int64_t length = words(part.length);
-    p.parts[i] = {part.data, words(part.rows.strides[0][0]), words(part.column), length,
-                  Divisor(Min<int64_t>(length, p.tile_columns))};
+    const auto& [data, rows, length, column] = parts[i];
+    p.parts[i] = {data, words(rows.strides[0][Max(rows.rank - 1, 0)]), words(column), words(length),
+                  Divisor(Min<int64_t>(words(length), p.tile_columns))};
   }
   if (!IsEven(parts[0])) {
-    Batch<1> rows = parts[0].rows;
-    for (int64_t& stride : rows.strides[0]) stride = words(stride);
-    p.rows = Nest(rows);
-    p.parts[0].stride = 1;
+    Batch<1> runs = parts[0].rows;
+    p.run_rows = runs.dims[--runs.rank];
+    for (int64_t& stride : runs.strides[0]) stride = words(stride);
+    p.runs = Nest(runs);
   }
+  const int64_t column_tiles = CeilDiv(width, p.tile_columns),
+                row_tiles = CeilDiv(p.run_rows, p.tile_rows);
+  p.column_tiles = WideDivisor(column_tiles), p.row_tiles = WideDivisor(row_tiles);
   Launch(stream, {"concat", "concat_" + std::to_string(word)},
-         {column_tiles * CeilDiv(op.rows, p.tile_rows), kConcatThreads}, p);
+         {column_tiles * row_tiles * (op.rows / p.run_rows), kConcatThreads}, p);
 }
 
 }  // namespace

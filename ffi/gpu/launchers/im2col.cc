@@ -31,6 +31,8 @@ int PackSize(const ops::Im2col& op) {
   const int fitting =
       Alignment({op.columns}, {op.window.h.output * op.window.w.output * bytes}) / bytes;
   if (!IsSmall(op.window)) return 1;
+  // With a stride, wider packs would spread each of a wave's loads over too many cache lines.
+  if (op.window.w.stride > 1 && fitting > 4) return 4;
   return fitting * bytes == 16 ? fitting : fitting >= 4 ? 4 : 1;
 }
 

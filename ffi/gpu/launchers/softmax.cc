@@ -11,6 +11,8 @@ namespace {
 
 // From this many packs on, a row keeps eight lanes and half of their registers busy.
 constexpr int kShortestRowPacks = 32;
+// Rows of whole 16-bit packs beat slabs from this length on.
+constexpr int kShortestEvenRow = 128;
 // Blocks of short lines are filled up to this size with more lines.
 constexpr int kLeastThreads = 128;
 // 32 neighbouring columns make an access of 64 to 256 bytes.
@@ -29,7 +31,10 @@ struct Problem : ops::SoftmaxShape {
 
   int bytes() const { return SizeOf(dtype); }
   int pack_size() const { return 16 / bytes(); }
-  bool is_short() const { return length < kShortestRowPacks * pack_size(); }
+  bool is_short() const {
+    const int least = kShortestRowPacks * pack_size();
+    return length < (length % pack_size() ? least : Min(least, kShortestEvenRow));
+  }
   bool aligned() const { return Alignment({arrays.inputs[0], arrays.inputs[1], arrays.out}) == 16; }
   std::string Named(const char* walk) const { return name + walk + Suffix(dtype); }
 };
