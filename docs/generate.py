@@ -121,7 +121,7 @@ def _gradient_row(op: str) -> list[str]:
 def _verification() -> list[list[str]]:
     cuda = "No: compiled, and accepted by `ptxas`"
     if BACKENDS["cuda"].is_default:  # It becomes so only after passing on a GPU.
-        cuda = "Yes: `jax-devops check` on an H100"
+        cuda = "Yes: `jax-devops check` on an H200"
     return [
         ["Back end", "Run on hardware", "The test suite runs"],
         ["`cpu`", "Yes", "each instruction set that the machine has"],

@@ -1,17 +1,20 @@
 """The jax-devops command, and the benchmarks that build on it."""
 
+import functools
 import json
 import os
 import pty
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import pytest
 
 import jax_devops as jd
 from jax_devops import _native
 from jax_devops.cli import check_cases, main, workloads
+from jax_devops.cli.baselines import BASELINES
 from jax_devops.cli.timing import Contender, race
 from jax_devops.core.lowering import Launch
 from tests.devices import LEADERS, on
@@ -67,6 +70,14 @@ def test_check_and_bench_cover_every_op():
     for cases in (workloads.CPU, workloads.GPU):
         assert {case.op for case in cases} == set(OPS)
         assert all(case.bytes > 0 for case in cases)
+
+
+@pytest.mark.parametrize("name", ["CPU", "GPU", "QUICK"])
+def test_baselines_take_every_case(name):
+    for case in getattr(workloads, name):
+        if case.op in BASELINES:
+            run = functools.partial(case.call, BASELINES[case.op])
+            assert jax.eval_shape(run, case.types()) == case.result, case
 
 
 def test_check_prints_a_table(cli):

@@ -3,7 +3,6 @@
 import argparse
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jax_devops.backend.base import BackendError
@@ -41,7 +40,7 @@ def _measure(case: Case, backend: str) -> dict[str, Any]:
         return row | {"status": "refused", "detail": str(error)}
     except contenders.WrongResult as error:
         return row | {"status": "WRONG", "detail": str(error)}
-    except jax.errors.JaxRuntimeError as error:
+    except Exception as error:  # One row, perhaps a baseline out of memory, must not cost the rest.
         return row | {"status": "ERROR", "detail": first_line(error)}
     return row | {"status": "ok", "seconds": seconds, "bytes": case.bytes, "flops": case.flops}
 

@@ -82,7 +82,7 @@ class Case:
     def run(self, arrays: Mapping[str, Any], **extra: Any) -> Any:
         return self.call(getattr(jd, self.op), arrays, **extra)
 
-    def _types(self) -> dict[str, jax.ShapeDtypeStruct]:
+    def types(self) -> dict[str, jax.ShapeDtypeStruct]:
         return {
             name: jax.ShapeDtypeStruct(operand.shape, jnp.dtype(operand.dtype or self.dtype))
             for name, operand in self.operands.items()
@@ -90,7 +90,7 @@ class Case:
 
     @functools.cached_property
     def result(self) -> jax.ShapeDtypeStruct:
-        return self.call(getattr(jd.shapes, self.op), self._types(), backend="xla")
+        return self.call(getattr(jd.shapes, self.op), self.types(), backend="xla")
 
     def cotangent(self) -> np.ndarray:
         return Operand(self.result.shape).make(self.result.dtype.name, seed=9)
@@ -103,7 +103,7 @@ class Case:
     @property
     def bytes(self) -> int:
         """The least that must be read and written."""
-        once = sum(x.size * x.dtype.itemsize for x in (*self._types().values(), self.result))
+        once = sum(x.size * x.dtype.itemsize for x in (*self.types().values(), self.result))
         return once * (2 if self.backward else 1)
 
     def __str__(self) -> str:

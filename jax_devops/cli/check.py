@@ -84,7 +84,7 @@ def _check(case: Case, backend: str, plain: Callable[..., Arrays], vmap: bool) -
         got = _under_test(case, backend, examples, cotangent)
     except BackendError as error:
         return outcome | {"status": "refused", "detail": str(error)}
-    except jax.errors.JaxRuntimeError as error:
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises a failure as either.
         return outcome | {"status": "ERROR", "detail": first_line(error)}
     want = _expected(case, plain, examples, cotangent)
     allowed = dict.fromkeys(got, 0 if case.op in _EXACT else tolerance(case.dtype))
