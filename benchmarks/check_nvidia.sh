@@ -54,11 +54,18 @@ finish() {
   steps=() pids=()
 }
 
-# An allocation for each buffer lets memcheck see its ends. XLA makes calls that it expects to fail,
-# and our own are all checked, so the driver's errors are not the sanitizer's to report.
+# XLA makes calls that it expects to fail, and our own are all checked, so the driver's errors are
+# not the sanitizer's to report. XLA's trial runs and graphs would only slow it down, and an
+# allocation for each buffer lets memcheck see its ends.
 sanitize() {
-  start "$1-$2" env XLA_PYTHON_CLIENT_ALLOCATOR=platform "$sanitizer" --tool "$1" \
-    --error-exitcode 3 --report-api-errors no --print-limit 20 "$python" "${@:3}"
+  local allocator=default
+  [[ $1 == memcheck ]] && allocator=platform
+  start "$1-$2" env XLA_PYTHON_CLIENT_ALLOCATOR=$allocator \
+    XLA_FLAGS="--xla_gpu_autotune_level=0 --xla_gpu_enable_command_buffer=" \
+    "$sanitizer" --tool "$1" --error-exitcode 3 --report-api-errors no --print-limit 20 \
+    "$python" "${@:3}"
+  # Sanitizers that start at the same moment sometimes crash.
+  sleep "${STAGGER_SECONDS:-2}"
 }
 
 rm -f "$logs"/{info,check,memcheck,racecheck,bench}.log
@@ -68,16 +75,15 @@ check=(-m jax_devops check --backend cuda)
 "$python" "${check[@]}" --quick --op relu --dtype float32 > /dev/null || exit
 
 start check "$python" "${check[@]}"
+# The tests' own cases are small, and aim at every kernel and the edges of its tiles.
+for shard in 0 1 2 3; do
+  sanitize racecheck "cases$shard" -m tests.gpu cuda $shard 4 --unchecked
+done
+for shard in 0 1; do
+  sanitize memcheck "cases$shard" -m tests.gpu cuda $shard 2
+done
 sanitize memcheck float32 "${check[@]}" --dtype float32
 sanitize memcheck bfloat16 "${check[@]}" --dtype bfloat16
-sanitize racecheck quick "${check[@]}" --quick
-# The tests' own cases are small, and aim at every kernel and the edges of its tiles.
-shards=3
-for ((shard = 0; shard < shards; shard++)); do
-  for tool in memcheck racecheck; do
-    sanitize $tool "cases$shard" -m tests.gpu cuda $shard $shards
-  done
-done
 finish
 
 start bench "$python" -m jax_devops bench --backend cuda

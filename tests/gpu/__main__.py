@@ -11,12 +11,14 @@ parser = argparse.ArgumentParser("python -m tests.gpu", description=__doc__)
 parser.add_argument("backend", choices=("hip", "cuda"))
 parser.add_argument("shard", type=int, nargs="?", default=0, help="the first case to run")
 parser.add_argument("shards", type=int, nargs="?", default=1, help="the step between cases")
+parser.add_argument("--unchecked", action="store_true", help="do not compare the results")
 options = parser.parse_args()
 
 cases, failures = all_cases()[options.shard :: options.shards], 0
 for case in cases:
+    print(case, flush=True)
     try:
-        case.check(options.backend)
+        (case.run if options.unchecked else case.check)(options.backend)
     except (AssertionError, jax.errors.JaxRuntimeError) as error:
         failures += 1
         print(f"{case}: {error}")

@@ -25,7 +25,12 @@ def run(tmp_path):
 
     def run(wheel="a.whl", **variables):
         env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CALLS": str(tmp_path / "calls")}
-        env |= {"FAILS": "nothing at all", "HANGS": "nothing at all", **variables}
+        env |= {
+            "FAILS": "nothing at all",
+            "HANGS": "nothing at all",
+            "STAGGER_SECONDS": "0",
+            **variables,
+        }
         command = [ROOT / "benchmarks" / "check_nvidia.sh", wheel, "logs"]
         return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
 
@@ -38,14 +43,14 @@ def test_every_step_runs_and_the_benchmark_runs_last(run, tmp_path):
     calls = (tmp_path / "calls").read_text().splitlines()
     assert "--no-index" in calls[0]
     assert calls[-1] == "python -m jax_devops bench --backend cuda"
-    for log in ("check", "memcheck", "racecheck"):
-        assert "jax_devops check --backend cuda" in (tmp_path / "logs" / f"{log}.log").read_text()
+    for log in ("check", "memcheck", "racecheck", "bench"):
+        assert " cuda" in (tmp_path / "logs" / f"{log}.log").read_text()
 
 
 @pytest.mark.parametrize(
     ("variables", "line"),
     [
-        ({"FAILS": "--tool racecheck"}, "racecheck-quick: FAILED with status 3"),
+        ({"FAILS": "--tool racecheck"}, "racecheck-cases0: FAILED with status 3"),
         ({"FAILS": "jax_devops bench"}, "bench: FAILED with status 1"),
         ({"HANGS": "jax_devops bench", "STEP_SECONDS": "1"}, "bench: FAILED, stopped after 1 s"),
     ],

@@ -31,8 +31,9 @@ JAX_DEVOPS_DEVICE void Attend(const ForwardParams& p) {
 
   T* out = static_cast<T*>(op.out) + at[Inputs::kOut];
   float* lse = static_cast<float*>(op.lse) + at[Inputs::kLse];
+  const bool aligned = (reinterpret_cast<uintptr_t>(op.out) | op.value_dim * sizeof(T)) % 16 == 0;
   forward.Store(
-      rows.count, op.value_dim, p.aligned,
+      rows.count, op.value_dim, aligned,
       [&](int row) { return out + rows.Query(row) * op.out_row; },
       [&](int row, float maximum, float total) { lse[rows.Query(row)] = maximum + Log(total); });
 }
