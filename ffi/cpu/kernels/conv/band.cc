@@ -43,7 +43,8 @@ Band<F>::Band(const Images& x, const ops::Window& window, const Box& box, int64_
       channel_(interleaved_ ? 1 : Staggered<F>(box.images.count * image_)),
       size_(interleaved_ ? box.images.count * image_ : channels * channel_),
       memory_(size_ + kSlack) {
-  __builtin_memset(memory_.data(), 0, (size_ + kSlack) * sizeof(F));
+  // Load never writes the padding.
+  if (h_.HasPadding() || w_.HasPadding()) __builtin_memset(memory_.data(), 0, size_ * sizeof(F));
 }
 
 template <class F>

@@ -20,6 +20,9 @@ struct BandAxis {
   BandAxis(const ops::WindowAxis& axis, Span outputs, bool unit_advance);
   // The elements of a phase that are not padding.
   Span Inside(int64_t phase) const;
+  bool HasPadding() const {
+    return origin < 0 || origin + (phases - 1) * shift + (length - 1) * step >= input;
+  }
 };
 
 enum class BandLayout {
@@ -31,7 +34,7 @@ enum class BandLayout {
 template <class F>
 class Band {
  public:
-  // A kernel may read this many elements past the last channel, and finds numbers there.
+  // A kernel may read this many elements past the last channel, for sums that it drops.
   static constexpr int64_t kSlack = 8 * kLanes<F>;
 
   Band(const Images& x, const ops::Window& window, const Box& box, int64_t channels,

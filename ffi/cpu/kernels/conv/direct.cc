@@ -24,8 +24,7 @@ void ConvolveBox(const Convolution& conv, const Box& box, int64_t group, Span fi
   const int64_t pixels = box.pixels(), depth = channels.size * conv.taps();
   const int64_t width = RoundUp(filters.count, kLanes<F>);
   const int64_t first_filter = group * conv.filters + filters.first;
-  // The band takes the other half of what a packed block may.
-  const Parts parts = Cut(filters.count, BlockColumns<F>(2 * depth), kPanel<F>);
+  const Parts parts = Cut(filters.count, BlockColumns<F>(depth), kPanel<F>);
   const Band<F> band(conv.x, conv.window, box, channels.size,
                      interleaved ? BandLayout::kInterleaved : BandLayout::kPlanar);
   const Scratch<F> packed(Panels<F>::Size(depth, parts.size)), sums(pixels * width);

@@ -48,7 +48,8 @@ Plan PlanSkinny(const Product& p, int64_t examples, const Pool& pool) {
   const double elements = double(p.k) * p.n;
   const double nanoseconds =
       StreamNanoseconds(elements * p.b.start.bytes()) + FmaNanoseconds<F>(elements * p.m);
-  const int64_t widest = kSkinnySums<F> / p.m / kPanel<F> * kPanel<F>;
+  constexpr int64_t kUnit = kSkinnyVectors * kLanes<F>;
+  const int64_t widest = kSkinnySums<F> / p.m / kUnit * kUnit;
   // Slices keep the streams along rows long, but each costs a pass over its own sums.
   const int64_t slices =
       by_columns ? Slices(examples * CeilDiv(p.n, 16), p.k, 16384)
@@ -57,7 +58,7 @@ Plan PlanSkinny(const Product& p, int64_t examples, const Pool& pool) {
   const int64_t tasks = threads == 1 ? 1 : threads * (by_columns ? 8 : 2);
   const int64_t width = CeilDiv(p.n, CeilDiv(tasks, examples * slices));
   return {by_columns ? ProductByColumns : ProductByRows, Cut(p.m, p.m),
-          Cut(p.n, Min(width, widest), by_columns ? 4 : kPanel<F>),
+          Cut(p.n, Min(width, widest), by_columns ? 4 : kUnit),
           Cut(p.k, CeilDiv(p.k, slices), kLanes<F>), nanoseconds};
 }
 

@@ -24,6 +24,8 @@ void PackedProduct(const Product& product);
 
 // For few rows, b is read once where it lies: by rows if those are contiguous, else by columns.
 constexpr int64_t kSkinnyRows = 32;
+// Vectors of a row that are summed side by side, which hides the latency of an FMA.
+constexpr int kSkinnyVectors = 4;
 // The most of m * n, so that the sums stay in L1.
 template <class F>
 constexpr int64_t kSkinnySums = (16 << 10) / sizeof(F);

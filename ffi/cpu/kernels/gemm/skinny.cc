@@ -7,9 +7,9 @@
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
 namespace {
 
-// Rows of b that are read side by side: a patch then takes as many registers as a tile.
-constexpr int kRowStreams = kTileRows;
-// The same for columns.
+// Rows of b that are read side by side: a patch of them takes three quarters of the registers.
+constexpr int kRowStreams = kRegisters * 3 / 4 / kSkinnyVectors;
+// Columns of b that are read side by side.
 constexpr int kStreams = 4;
 
 // Holds a patch of b, kDepth x V vectors, in registers while it is added to every row of sums.
@@ -40,9 +40,9 @@ template <int kDepth, class T, class F>
 void AddRows(const F* a, int64_t a_stride, int64_t m, const T* b, int64_t b_stride, int64_t ahead,
              int64_t n, F* sums, int64_t stride) {
   int64_t j = 0;
-  for (; j + kPanel<F> <= n; j += kPanel<F>) {
-    AddPatch<kDepth, kTileVectors>(a, a_stride, m, b + j, b_stride, ahead, sums + j, stride,
-                                   kLanes<T>);
+  for (; j + kSkinnyVectors * kLanes<F> <= n; j += kSkinnyVectors * kLanes<F>) {
+    AddPatch<kDepth, kSkinnyVectors>(a, a_stride, m, b + j, b_stride, ahead, sums + j, stride,
+                                     kLanes<T>);
   }
   for (; j < n; j += kLanes<T>) {
     AddPatch<kDepth, 1>(a, a_stride, m, b + j, b_stride, ahead, sums + j, stride, n - j);
@@ -51,7 +51,7 @@ void AddRows(const F* a, int64_t a_stride, int64_t m, const T* b, int64_t b_stri
 
 template <class T, class F = Compute<T>>
 void ByRows(const Product& product) {
-  constexpr int64_t kDepth = 16 * kRowStreams;  // Of the piece of a that is widened at a time.
+  constexpr int64_t kDepth = 96;  // Of the piece of a that is widened at a time.
   const auto& [a, b, output, m, n, k] = product;
   const int64_t stride = Staggered<F>(n);
   alignas(kLineBytes) F sums[kSkinnySums<F> + 2 * kSkinnyRows * kLineBytes / sizeof(F)];
@@ -66,11 +66,9 @@ void ByRows(const Product& product) {
       AddRows<kRowStreams>(left + i, kDepth, m, b.At<T>(first + i, 0), b.row, ahead, n, sums,
                            stride);
     }
-    for (; i + 2 <= depth; i += 2) {
-      AddRows<2>(left + i, kDepth, m, b.At<T>(first + i, 0), b.row, 0, n, sums, stride);
-    }
-    if (i < depth)
+    for (; i < depth; ++i) {
       AddRows<1>(left + i, kDepth, m, b.At<T>(first + i, 0), b.row, 0, n, sums, stride);
+    }
   }
   Finish(sums, stride, m, n, output);
 }
