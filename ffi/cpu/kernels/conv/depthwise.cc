@@ -13,6 +13,26 @@ constexpr int kPixels = kVectors == 1 ? 7 : 4;
 // A smaller result is likely in cache, where prefetching only costs.
 constexpr int64_t kCachedBytes = 2 << 20;
 
+// Two vectors of bfloat16 widen in one instruction each if they take the even and the odd channels.
+template <class T>
+constexpr bool kUnzips = std::is_same_v<T, BF16> && kVectors == 2;
+
+template <class T>
+JAX_DEVOPS_SIMD Vec<T> LoadChannels(const T* from, int v) {
+  if constexpr (kUnzips<T>) {
+    const auto both =
+        BitCast<FloatBits>(LoadPack<2 * kLanes<T>>(reinterpret_cast<const uint16_t*>(from)));
+    return BitCast<Floats>(v == 0 ? both << 16 : both & 0xffff0000);
+  } else {
+    return Load(from + v * kLanes<T>);
+  }
+}
+
+template <int kHalf>
+constexpr int Zip(int i, int lanes) {
+  return (kHalf * lanes + i) / 2 + i % 2 * lanes;
+}
+
 // kTaps and kStride describe the window along a row if they are not 0. Each input is then loaded
 // once for all the outputs that use it.
 template <class T, int P, int kTaps, int kStride>
@@ -46,10 +66,10 @@ void ConvolveRow(const Convolution& conv, int64_t n, int64_t i, Span columns) {
           JAX_DEVOPS_UNROLL for (int v = 0; v < kVectors; ++v) {
             Vec<T> taps[kTaps];
             JAX_DEVOPS_UNROLL for (int t = 0; t < kTaps; ++t) {
-              taps[t] = Load(weights + t * next_tap + v * kLanes<T>);
+              taps[t] = LoadChannels(weights + t * next_tap, v);
             }
             JAX_DEVOPS_UNROLL for (int e = 0; e < (P - 1) * kStride + kTaps; ++e) {
-              const Vec<T> input = Load(pixel(left + e) + v * kLanes<T>);
+              const Vec<T> input = LoadChannels(pixel(left + e), v);
               JAX_DEVOPS_UNROLL for (int p = 0; p < P; ++p) {
                 const int t = e - p * kStride;
                 if (t >= 0 && t < kTaps) tile[p][v] = Fma(input, taps[t], tile[p][v]);
@@ -61,8 +81,8 @@ void ConvolveRow(const Convolution& conv, int64_t n, int64_t i, Span columns) {
             JAX_DEVOPS_UNROLL for (int p = 0; p < P; ++p) {
               const T* input = pixel(left + p * w.stride + t * w.dilation);
               JAX_DEVOPS_UNROLL for (int v = 0; v < kVectors; ++v) {
-                tile[p][v] = Fma(Load(input + v * kLanes<T>),
-                                 Load(weights + t * next_tap + v * kLanes<T>), tile[p][v]);
+                tile[p][v] = Fma(LoadChannels(input, v), LoadChannels(weights + t * next_tap, v),
+                                 tile[p][v]);
               }
             }
           }
@@ -75,6 +95,13 @@ void ConvolveRow(const Convolution& conv, int64_t n, int64_t i, Span columns) {
             __builtin_prefetch(input + e * next_pixel);
         JAX_DEVOPS_UNROLL for (int p = 0; p < P; ++p) {
           __builtin_prefetch(output.out.At<T>(j + 2 * P + p, c), 1);
+        }
+      }
+      if constexpr (kUnzips<T>) {
+        JAX_DEVOPS_UNROLL for (int p = 0; p < P; ++p) {
+          const Vec<T> even = tile[p][0], odd = tile[p][1];
+          tile[p][0] = Shuffle<Zip<0>>(even, odd);
+          tile[p][1] = Shuffle<Zip<1>>(even, odd);
         }
       }
       Emit<T>(tile, output, j, c);

@@ -1,7 +1,7 @@
 #include "cpu/kernels/gemm/block.h"
 
 #include "cpu/kernels/gemm/epilogue.h"
-#include "cpu/kernels/gemm/lookahead.h"
+
 #include "cpu/kernels/gemm/pairs.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
@@ -133,7 +133,7 @@ const int64_t* UnitSteps() { return kUnitSteps.steps; }
 
 template <class F>
 void Multiply(const Left<F>& left, int64_t rows, const Panels<F>& right, const Sums<F>& sums,
-              const Output* output) {
+              const Output* output, Lookahead next) {
   // Whole strips and whole vectors, which a transposed result is written in.
   constexpr int64_t kFinishRows = 48;
   const TileKernel<F>* kernels = TileKernels<F>(right.paired);
@@ -148,25 +148,27 @@ void Multiply(const Left<F>& left, int64_t rows, const Panels<F>& right, const S
   Strip<F> strip{{}, left.steps, right.depth, nullptr, sums.stride};
   const int64_t panels = CeilDiv(columns, kPanel<F>);
 
-  Lookahead next_strip, results;
+  const bool copied = next.pending();
+  next.Spread(CeilDiv(rows, kTileRows) * panels);
+  Lookahead results;
   for (int64_t i = 0, finished = 0; i < rows;) {
     const int64_t height = StripHeight(rows - i), origin = reuses_rows ? finished : 0;
     for (int64_t r = 0; r < height; ++r) {
       strip.rows[r] = left.data + (left.rows ? left.rows[i + r] : (i + r) * left.stride);
     }
     if (sums.started) strip.partial = sums.data + i * sums.stride;
-    if (!left.rows) {
-      next_strip = {{AddressOf(left.data + (i + height) * left.stride), left.stride, 1},
-                    Min(rows - i - height, kTileRows),
-                    right.depth};
-      next_strip.Spread(panels);
+    if (!left.rows && !copied) {
+      next = {{AddressOf(left.data + (i + height) * left.stride), left.stride, 1},
+              Min(rows - i - height, kTileRows),
+              right.depth};
+      next.Spread(panels);
     }
     if (output && direct == 0 && i == finished) {
       results = {output->out.From(i, 0), Min(rows - i, kFinishRows), columns};
       results.Spread(CeilDiv(Min(rows - i, kFinishRows), kTileRows) * panels);
     }
     for (int64_t j = 0; j < columns; j += kPanel<F>) {
-      next_strip.Step();
+      next.Step();
       results.Step();
       const auto kernel = kernels[(height - 1) * kTileVectors + right.Width(j) / kLanes<F> - 1];
       if (j < direct) {
@@ -186,8 +188,8 @@ void Multiply(const Left<F>& left, int64_t rows, const Panels<F>& right, const S
 }
 
 template void Multiply(const Left<float>&, int64_t, const Panels<float>&, const Sums<float>&,
-                       const Output*);
+                       const Output*, Lookahead);
 template void Multiply(const Left<double>&, int64_t, const Panels<double>&, const Sums<double>&,
-                       const Output*);
+                       const Output*, Lookahead);
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::products

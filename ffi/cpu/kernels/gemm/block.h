@@ -6,7 +6,7 @@
 // block streams from L2.
 #pragma once
 
-#include "cpu/kernels/gemm/matrix.h"
+#include "cpu/kernels/gemm/lookahead.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
 
@@ -73,9 +73,9 @@ struct Sums {
 };
 
 // Adds left @ right to the sums. With an output, the totals go there instead, and the sums are left
-// undefined.
+// undefined. A caller that copies the left operand can have its `next` source fetched meanwhile.
 template <class F>
 void Multiply(const Left<F>& left, int64_t rows, const Panels<F>& right, const Sums<F>& sums,
-              const Output* output = nullptr);
+              const Output* output = nullptr, Lookahead next = {});
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::products

@@ -30,6 +30,17 @@ JAX_DEVOPS_SIMD void AddTerm(Vec<T> (&tile)[R][V], const Matrix& term, Compute<T
   }
 }
 
+// Narrows two vectors at once, which takes fewer instructions. Ties go to even, and NaN stays NaN.
+JAX_DEVOPS_SIMD void StoreTwo(BF16* to, Floats first, Floats second) {
+  using Halves = Pack<uint16_t, 2 * kLanes<float>>;
+  const auto rounded = [](Floats x) __attribute__((always_inline)) {
+    const FloatBits bits = BitCast<FloatBits>(x);
+    return BitCast<Halves>((bits + 0x7fff + (bits >> 16 & 1)) | BitCast<FloatBits>(x != x));
+  };
+  StorePack(reinterpret_cast<uint16_t*>(to),
+            Shuffle<lanes::Alternate<1>>(rounded(first), rounded(second)));
+}
+
 // Writes R rows of V vectors to [i, j] of an output that holds T in contiguous rows. Only a tile
 // of one vector may have fewer `lanes` than all.
 template <class T, int R, int V>
@@ -60,8 +71,14 @@ JAX_DEVOPS_SIMD void Emit(Vec<T> (&tile)[R][V], const Output& output, int64_t i,
   const int64_t stride = output.out.row;
   T* out = output.out.start.as<T>() + i * stride + j;
   JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
-    JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) {
-      Store(out + r * stride + v * kLanes<T>, tile[r][v], lanes);
+    if constexpr (std::is_same_v<T, BF16> && V % 2 == 0) {
+      JAX_DEVOPS_UNROLL for (int v = 0; v < V; v += 2) {
+        StoreTwo(out + r * stride + v * kLanes<T>, tile[r][v], tile[r][v + 1]);
+      }
+    } else {
+      JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) {
+        Store(out + r * stride + v * kLanes<T>, tile[r][v], lanes);
+      }
     }
   }
 }

@@ -11,13 +11,15 @@ class Lookahead {
   Lookahead() = default;
   // Fetches nothing unless one stride is 1.
   Lookahead(const Matrix& matrix, int64_t rows, int64_t columns) {
-    if (!matrix.start || (matrix.column != 1 && matrix.row != 1)) return;
+    if (rows <= 0 || columns <= 0 || (matrix.column != 1 && matrix.row != 1)) return;
     const bool by_rows = matrix.column == 1;
     run_ = matrix.start.as<char>();
     stride_ = (by_rows ? matrix.row : matrix.column) * matrix.start.bytes();
     bytes_ = (by_rows ? columns : rows) * matrix.start.bytes();
     runs_ = by_rows ? rows : columns;
   }
+
+  bool pending() const { return runs_ > 0; }
 
   // Shares what is left among that many calls of Step.
   void Spread(int64_t steps) {

@@ -39,8 +39,10 @@ void PackedProduct(const Product& product) {
         }
       }
       const Output part = output.From(i, 0);
+      const int64_t ahead = in_place ? 0 : Min(m - i - rows, strips.size);
       Multiply(left, rows, right, {sums + (depths.count > 1 ? i * width : 0), width, block > 0},
-               block + 1 == depths.count ? &part : nullptr);
+               block + 1 == depths.count ? &part : nullptr,
+               {a.From(i + rows, first), ahead, depth});
     }
   }
 }
