@@ -21,10 +21,10 @@ double Cost(const Convolution& conv) {
 }
 
 // sums (+)= inputs @ weights at each point.
-void MultiplyPoints(const Points& inputs, int64_t input_width, int64_t tiles, const Points& weights,
-                    int64_t depth, int64_t filters, const Points& sums, bool started) {
+void MultiplyPoints(const Inputs& inputs, int64_t tiles, const Points& weights, int64_t depth,
+                    int64_t filters, const Points& sums, bool started) {
   for (int point = 0; point < kPoints; ++point) {
-    Multiply<float>({inputs[point], input_width, nullptr, UnitSteps()}, tiles,
+    Multiply<float>({inputs.points[point], inputs.depth, nullptr, UnitSteps()}, tiles,
                     {weights[point], depth, filters},
                     {sums[point], RoundUp(filters, kLanes<float>), started});
   }
@@ -74,11 +74,11 @@ bool ShareWeights(const Convolution& conv, const Pool& pool) {
     const int64_t input_stride = Staggered<float>(tiles.size * width);
     const int64_t sum_stride = Staggered<float>(Panels<float>::Size(tiles.size, filters.size));
     const Scratch<float> own(kPoints * (input_stride + sum_stride));
-    const Points inputs{own.data(), input_stride}, sums{inputs[kPoints], sum_stride};
+    const Inputs inputs{{own.data(), input_stride}, width, 0};
+    const Points sums{inputs.points[kPoints], sum_stride};
     TransformInputs(conv, span, inputs);
     for (int64_t block = 0; block < filters.count; ++block) {
-      MultiplyPoints(inputs, width, span.count, weights(block), depth, filters.Size(block), sums,
-                     false);
+      MultiplyPoints(inputs, span.count, weights(block), depth, filters.Size(block), sums, false);
       finite.Note(TransformOutputs(conv, span, SpanOf(filters, block), sums));
     }
   });
@@ -92,19 +92,20 @@ bool ShareInputs(const Convolution& conv, const Pool& pool) {
   const int64_t width = RoundUp(conv.channels, kLanes<float>);
   const Parts rounds =
       Cut(Tiling(conv).count, Clamp(kSharedFloats / (kPoints * width), 1, kMostTiles));
-  const Parts channels = Cut(conv.channels, kChannels);
+  const Parts channels = Cut(conv.channels, kChannels, kLanes<float>);
   const Parts filters = Cut(conv.filters, Max(kPanel<float>, 32), kPanel<float>);
-  const int64_t input_stride = Staggered<float>(rounds.size * width);
-  const Scratch<float> shared(kPoints * input_stride);
-  const Points inputs{shared.data(), input_stride};
+  const int64_t block_depth = RoundUp(channels.size, kLanes<float>);
+  const int64_t input_stride = Staggered<float>(rounds.size * block_depth);
+  const Scratch<float> shared(channels.count * kPoints * input_stride);
+  const Inputs inputs{{shared.data(), input_stride}, block_depth, kPoints * input_stride};
   const double nanoseconds = FmaNanoseconds<float>(Cost(conv)) / rounds.count;
   Finite finite;
   for (int64_t round = 0; round < rounds.count && finite.all(); ++round) {
     const Span all = SpanOf(rounds, round);
-    ParallelRanges(
-        pool, all.count, FmaNanoseconds<float>(kTileCost * width), [&](int64_t begin, int64_t end) {
-          TransformInputs(conv, {all.first + begin, end - begin}, inputs + begin * width);
-        });
+    ParallelRanges(pool, all.count, FmaNanoseconds<float>(kTileCost * width),
+                   [&](int64_t begin, int64_t end) {
+                     TransformInputs(conv, {all.first + begin, end - begin}, inputs.From(begin));
+                   });
     // Only more threads than blocks of filters make it worth transforming a filter twice.
     const int64_t copies = CeilDiv(UsefulThreads(pool, nanoseconds), filters.count);
     const Parts tiles = Cut(all.count, CeilDiv(all.count, copies), kTileRows);
@@ -120,8 +121,8 @@ bool ShareInputs(const Convolution& conv, const Pool& pool) {
       for (int64_t part = 0; part < channels.count; ++part) {
         const Span depth = SpanOf(channels, part);
         TransformWeights(conv, block, depth, weights, 0, depth.count);
-        MultiplyPoints(inputs + (span.first * width + depth.first), width, span.count, weights,
-                       depth.count, block.count, sums, part > 0);
+        MultiplyPoints(inputs.From(span.first, part), span.count, weights, depth.count, block.count,
+                       sums, part > 0);
       }
       finite.Note(TransformOutputs(conv, {all.first + span.first, span.count}, block, sums));
     });

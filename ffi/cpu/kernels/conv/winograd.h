@@ -28,8 +28,18 @@ struct Points {
   Points operator+(int64_t offset) const { return {data + offset, stride}; }
 };
 
-// To [tiles, channels], in rows of whole vectors.
-void TransformInputs(const Convolution& conv, Span tiles, const Points& to);
+// At each point, [tiles, channels] as blocks of `depth` channels, each contiguous.
+struct Inputs {
+  Points points;
+  int64_t depth;         // Whole vectors.
+  int64_t block_stride;  // From one block to the next.
+
+  Inputs From(int64_t tile, int64_t block = 0) const {
+    return {points + (block * block_stride + tile * depth), depth, block_stride};
+  }
+};
+
+void TransformInputs(const Convolution& conv, Span tiles, const Inputs& to);
 
 // To rows `first_row` on of Panels [depth, filters].
 void TransformWeights(const Convolution& conv, Span filters, Span channels, const Points& to,

@@ -55,16 +55,19 @@ JAX_DEVOPS_SIMD void StoreLine(float* to, int64_t step, const Six& line) {
 
 // Transforms `tiles` neighbours in a row of an image with channels last.
 void InputTiles(const float* x, int64_t row, int64_t column, int64_t tiles, int64_t width,
-                Points to) {
+                Inputs to) {
   alignas(kLineBytes) float half[kInputs][kInputs][kWidth];
-  for (int64_t tile = 0; tile < tiles; ++tile, x += kOutputs * column, to.data += width) {
-    for (int64_t c = 0; c < width; c += kWidth) {
-      for (int j = 0; j < kInputs; ++j) {
-        StoreLine(half[0][j], kInputs * kWidth, InputLine(x + j * column + c, row));
-      }
+  for (int64_t tile = 0; tile < tiles; ++tile, x += kOutputs * column) {
+    for (int64_t first = 0, block = 0; first < width; first += to.depth, ++block) {
+      const Points points = to.From(tile, block).points;
+      for (int64_t c = 0; c < Min(to.depth, width - first); c += kWidth) {
+        for (int j = 0; j < kInputs; ++j) {
+          StoreLine(half[0][j], kInputs * kWidth, InputLine(x + j * column + first + c, row));
+        }
 #pragma GCC unroll 1
-      for (int i = 0; i < kInputs; ++i) {
-        StoreLine(to[i * kInputs] + c, to.stride, InputLine(half[i][0], kWidth));
+        for (int i = 0; i < kInputs; ++i) {
+          StoreLine(points[i * kInputs] + c, points.stride, InputLine(half[i][0], kWidth));
+        }
       }
     }
   }
@@ -85,7 +88,7 @@ void ForEachRow(const Convolution& conv, Span tiles, int64_t most, const Body& b
 
 }  // namespace
 
-void TransformInputs(const Convolution& conv, Span tiles, const Points& to) {
+void TransformInputs(const Convolution& conv, Span tiles, const Inputs& to) {
   const ops::WindowAxis &h = conv.window.h, &w = conv.window.w;
   const Images& x = conv.x;
   const int64_t width = RoundUp(conv.channels, kWidth);
@@ -97,7 +100,7 @@ void TransformInputs(const Convolution& conv, Span tiles, const Points& to) {
       const Band<float> band(x, conv.window, box, width, BandLayout::kInterleaved);
       band.Load({0, conv.channels});
       InputTiles(band.data(), band.Pixel(0, 1, 0), width, end - first, width,
-                 to + (done + first) * width);
+                 to.From(done + first));
     };
     // Tiles [first, end) hold no padding.
     const int64_t top = i - h.pad, left = j - w.pad, room = w.input - left - kInputs;
@@ -106,7 +109,7 @@ void TransformInputs(const Convolution& conv, Span tiles, const Points& to) {
     if (!in_place || top < 0 || top + kInputs > h.input || first >= end) return copied(0, count);
     copied(0, first);
     InputTiles(x.start.as<float>() + x.Offset(n, 0, top, left + first * kOutputs), x.row, x.column,
-               end - first, width, to + (done + first) * width);
+               end - first, width, to.From(done + first));
     copied(end, count);
   };
   ForEachRow(conv, tiles, 16, row);
