@@ -20,6 +20,7 @@ class ElementCopy {
 template <class T, int kRun, class Index, Side kSide, int kOuter, int kDepth>
 class GatherLoader {
  public:
+  static constexpr bool kAsync = tile::kAsyncCopies && kRun > 1;
   using Tile = OperandTile<T, kOuter, kDepth>;
 
   JAX_DEVOPS_DEVICE GatherLoader(const Gather<Index>& gather, const T* array, Major major,

@@ -30,6 +30,7 @@ struct Block {
   static constexpr bool kPlain = kKind == TileKind::kPlain;
   static constexpr TileShape kShape = ShapeOf(kKind, sizeof(T), kFamily);
   static constexpr int kRows = kShape.rows, kColumns = kShape.columns, kDepth = kShape.depth;
+  static constexpr bool kAsync = kShape.stages > 1;
   static constexpr int kWaveRows = kShape.wave_rows;
   static constexpr int kWaveColumns = kThreads / kWaveSize / kWaveRows;
   // Waves take fragments in turn, so that the waves' i-th fragments form a solid band of the tile.
@@ -121,6 +122,8 @@ class MainLoop {
   using Stage = typename B::Stage;
   using Operands = typename B::Operands;
   static constexpr int kStages = B::kShape.stages;
+  static_assert(LoaderA::kAsync == B::kAsync && LoaderB::kAsync == B::kAsync,
+                "an async copy would overwrite a single stage while it is read");
 
   // The next tile's loads are in flight while this one is multiplied.
   JAX_DEVOPS_DEVICE void RunThroughRegisters() {

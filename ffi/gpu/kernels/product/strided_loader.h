@@ -6,9 +6,10 @@ namespace jax_devops::gpu::product {
 
 // Streams a strided matrix's tiles. A tile lies in shared memory as it does in global memory: as
 // lines of 16-byte packs. A thread copies the same pack of every few lines.
-template <class T, int kOuter, int kDepth>
+template <class T, int kOuter, int kDepth, bool kAsyncCopies>
 class StridedLoader {
  public:
+  static constexpr bool kAsync = kAsyncCopies;
   using Tile = OperandTile<T, kOuter, kDepth>;
 
   // The tiles start at row or column `outer` of `size`, and at `term`.
@@ -27,7 +28,7 @@ class StridedLoader {
   JAX_DEVOPS_DEVICE Major major() const { return major_; }
 
   JAX_DEVOPS_DEVICE void Start(Tile& tile, int terms) {
-    if (!InTile() || (!aligned_ && tile::kAsyncCopies)) return;
+    if (!InTile() || (!aligned_ && kAsync)) return;
     const int lines = aligned_ ? Lines(terms) : 0;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
@@ -94,7 +95,7 @@ class StridedLoader {
   int line_, start_;
   const T* from_;
   int64_t copy_stride_, tile_stride_;
-  tile::PackCopy copies_[kCopies];
+  typename tile::Choose<kAsync, tile::PackCopy, tile::RegisterCopy>::Type copies_[kCopies];
 };
 
 }  // namespace jax_devops::gpu::product

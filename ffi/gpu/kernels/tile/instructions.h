@@ -176,14 +176,8 @@ JAX_DEVOPS_DEVICE void KeepOrder() {
 #endif
 }
 
-// A copy of 16 bytes from global to shared memory, or of zeros if not `valid`. It is complete after
-// Finish, CommitCopies and an AwaitCopies that leaves fewer groups pending than were committed
-// since.
-#if defined(__AMDGCN__)
-
-inline constexpr bool kAsyncCopies = false;
-
-class PackCopy {
+// A copy of 16 bytes from global to shared memory, or of zeros if not `valid`. Only Finish writes.
+class RegisterCopy {
  public:
   JAX_DEVOPS_DEVICE void Start(void*, const void* from, bool valid) {
     using Global = const __attribute__((address_space(1))) Vector<uint32_t, 4>*;
@@ -195,6 +189,13 @@ class PackCopy {
  private:
   Vector<uint32_t, 4> words_;
 };
+
+// PackCopy is the same, but may write from Start on. It is complete after Finish, CommitCopies and
+// an AwaitCopies that leaves fewer groups pending than were committed since.
+#if defined(__AMDGCN__)
+
+inline constexpr bool kAsyncCopies = false;
+using PackCopy = RegisterCopy;
 
 JAX_DEVOPS_DEVICE void CommitCopies() {}
 template <int kPending>
