@@ -40,7 +40,7 @@ CASES = [
     # Three stages and a bit, so that each buffer is reused.
     gemm("large", "float16", 504, 248, 104, "nt", c=(248,), activation="relu"),
     gemm("large", "bfloat16", 248, 504, 104, "tn", c=(248, 1), beta=0.5),
-    gemm("large", "float32", 252, 248, 76, "nn", c=(252, 248), alpha=-2.0),
+    gemm("large", "float32", 508, 248, 76, "nn", c=(508, 248), alpha=-2.0),
     gemm("small", "float16", 120, 56, 200, "tt", batch=(4,), activation="gelu"),
     gemm("small", "bfloat16", 248, 120, 200, "nn"),
     gemm("small", "float32", 56, 120, 100, "nt", batch=(2, 2), c=(2, 1, 1, 120)),
@@ -58,7 +58,7 @@ CASES = [
     gemm("split", "float64", 3, 7, 300),
     conv("large", "float16", "NHWC", (2, 16, 15, 16), 248, (3, 2), fused=True),
     conv("large", "bfloat16", "NCHW", (2, 16, 15, 16), 248, (2, 3), fused=True),
-    conv("large", "float32", "NHWC", (2, 8, 15, 16), 124, (3, 3), padding=1),
+    conv("large", "float32", "NHWC", (4, 8, 15, 16), 124, (3, 3), padding=1),
     conv("small", "float16", "NCHW", (2, 3, 9, 11), 10, (3, 3), **STRIDED),
     conv("small", "bfloat16", "NHWC", (2, 32, 9, 11), 48, (3, 2), groups=2, **STRIDED),
     conv("small", "float32", "NCHW", (3, 10, 7, 7), 12, (3, 3), groups=2, fused=True, grad=True),
