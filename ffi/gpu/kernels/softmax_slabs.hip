@@ -65,7 +65,9 @@ JAX_DEVOPS_DEVICE void Slabs(const SlabParams& p) {
   T* to = static_cast<T*>(p.arrays.out) + start;
 #pragma unroll
   for (int k = 0; k < kPacks; ++k) {
-    if (pack_at(k) < packed) StorePack(to + pack_at(k), LoadPack<N>(tiles[0] + padded(pack_at(k))));
+    // Not the loads' test again: the compiler would keep their lane masks, and spill on gfx90a.
+    if (pack_at(k) + N > count) continue;
+    StorePack(to + pack_at(k), LoadPack<N>(tiles[0] + padded(pack_at(k))));
   }
   if (leftover < count) to[leftover] = tiles[0][padded(leftover)];
 }
