@@ -24,7 +24,7 @@ target_include_directories(amdhip64 SYSTEM PRIVATE ${jaxlib_dir}/include)
 target_link_libraries(amdhip64 PRIVATE Threads::Threads)
 # Each instruction must round exactly where the GPU's does, so nothing may be contracted.
 target_compile_options(amdhip64 PRIVATE
-  -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
+  -Wall -Wextra -Wno-unknown-pragmas -ffp-contract=off -fno-math-errno -fno-trapping-math)
 
 # The emulator runs where it is built, so its lane loops may use all that the host has.
 check_cxx_compiler_flag(-march=native has_native)

@@ -18,7 +18,7 @@ T Min(T a, T b) {
   if constexpr (std::is_integral_v<T>) {
     return std::min(a, b);
   } else {
-    return a == b ? FromBits<T>(BitsOf<T>(ToBits(a) | ToBits(b))) : (a < b) | (b != b) ? a : b;
+    return a == b ? FromBits<T>(BitsOf<T>(ToBits(a) | ToBits(b))) : a < b || b != b ? a : b;
   }
 }
 
@@ -27,7 +27,7 @@ T Max(T a, T b) {
   if constexpr (std::is_integral_v<T>) {
     return std::max(a, b);
   } else {
-    return a == b ? FromBits<T>(BitsOf<T>(ToBits(a) & ToBits(b))) : (a > b) | (b != b) ? a : b;
+    return a == b ? FromBits<T>(BitsOf<T>(ToBits(a) & ToBits(b))) : a > b || b != b ? a : b;
   }
 }
 

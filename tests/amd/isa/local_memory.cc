@@ -91,6 +91,7 @@ void DefineAccess(std::string_view names, Format format, bool write, int stride 
 }
 
 // CDNA 4: each lane reads four 16-bit values, and each 16 lanes transpose their 4 x 16 tile.
+// The manual leaves the order of the lanes open; this is the one that Triton relies on.
 Action DecodeTransposingLoad(Statement& statement) {
   statement.RequireOperands(2);
   const Access access = {statement.operands[0].reg,
