@@ -110,7 +110,7 @@ def test_a_huge_stride_and_padding_take_no_memory():
     )
 
 
-@pytest.mark.parametrize("shape", [(2, 64, 28, 28), (1, 512, 8, 8)])
+@pytest.mark.parametrize("shape", [(2, 64, 28, 28), (1, 512, 12, 12)])
 @pytest.mark.parametrize("mean", [0, 3])
 def test_winograd_is_accurate_in_norm(shape, mean):
     rng = np.random.default_rng(0)

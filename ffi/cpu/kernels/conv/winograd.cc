@@ -10,13 +10,14 @@ namespace {
 // The most memory for the shared operand.
 constexpr int64_t kSharedFloats = 3 << 20;
 // A transform of one tile costs as much as this many multiply-adds for each channel or filter, and
-// that of one 3x3 filter as much as this many.
-constexpr double kTileCost = 350, kWeightCost = 150;
+// that of one 3x3 filter, with its trip through L2, as much as this many.
+constexpr double kTileCost = 350, kWeightCost = 500;
 
 double Cost(const Convolution& conv) {
+  constexpr double kShortProducts = 1.2;  // They run that much slower than long ones.
   const double tiles = Tiling(conv).count, channels = conv.channels;
   const double filters = RoundUp(conv.filters, kLanes<float>);
-  return (1.2 * kPoints * tiles + kWeightCost) * channels * filters +
+  return (kShortProducts * kPoints * tiles + kWeightCost) * channels * filters +
          kTileCost * tiles * (RoundUp(conv.channels, kLanes<float>) + filters);
 }
 
@@ -137,8 +138,9 @@ bool SuitsWinograd(const Convolution& conv) {
   const auto suits = [](const ops::WindowAxis& axis) {
     return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1;
   };
-  const double direct =
-      (conv.pixels() + 8.0) * conv.taps() * conv.channels * RoundUp(conv.filters, kLanes<float>);
+  constexpr double kPackPixels = 12;  // What packing its weights costs the direct path.
+  const double direct = (conv.pixels() + kPackPixels) * conv.taps() * conv.channels *
+                        RoundUp(conv.filters, kLanes<float>);
   return conv.x.start.dtype != Dtype::kF64 && conv.groups == 1 && suits(conv.window.h) &&
          suits(conv.window.w) && winograd::Cost(conv) < direct;
 }

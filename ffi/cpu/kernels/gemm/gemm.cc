@@ -50,7 +50,8 @@ Plan PlanSkinny(const Product& p, int64_t examples, const Pool& pool) {
       StreamNanoseconds(elements * p.b.start.bytes()) + FmaNanoseconds<F>(elements * p.m);
   constexpr int64_t kUnit = kSkinnyVectors * kLanes<F>;
   const int64_t widest = kSkinnySums<F> / p.m / kUnit * kUnit;
-  // Slices keep the streams along rows long, but each costs a pass over its own sums.
+  // Slices keep the streams along rows long. Each costs a pass over its own sums, and must be deep
+  // enough to dwarf that. Columns are separate streams anyway, so only very long ones are sliced.
   const int64_t slices =
       by_columns ? Slices(examples * CeilDiv(p.n, 16), p.k, 16384)
                  : Slices(examples * CeilDiv(p.n, 1024), p.k, Max(128 * p.m, 32768 / p.n));
@@ -66,6 +67,7 @@ template <class F>
 Plan PlanPacked(const Product& p, int64_t examples, const Pool& pool) {
   constexpr int64_t kMostRows = 1024;  // Bounds the partial sums; packing is 1% of the work here.
   const double nanoseconds = FmaNanoseconds<F>((p.m + 8.0) * RoundUp(p.n, kLanes<F>) * (p.k + 16));
+  // Slices only if the result has few of the smallest blocks that are worth packing for.
   const int64_t blocks = examples * CeilDiv(p.m, 48) * CeilDiv(p.n, 64);
   const Parts slices = Cut(p.k, CeilDiv(p.k, Slices(blocks, p.k, 2048)), kLanes<F>);
   const auto cut_rows = [&](int64_t most) { return Cut(p.m, most, kTileRows); };
