@@ -215,11 +215,11 @@ void Run(const ops::Attention& host) {
   stage.Out(op.out, op.dtype, count(op.kOut, op.queries, op.value_dim, op.out_row));
   stage.Run(op);
 
-  const int64_t rows = op.batch.count * op.queries;
+  const int64_t sums = op.batch.count * 2 * op.queries;
   if (op.dtype == Dtype::kF64) {
-    std::fill_n(static_cast<double*>(op.lse), rows, std::numeric_limits<double>::quiet_NaN());
+    std::fill_n(static_cast<double*>(op.lse), sums, std::numeric_limits<double>::quiet_NaN());
   } else {
-    std::fill_n(static_cast<float*>(op.lse), rows, std::numeric_limits<float>::quiet_NaN());
+    std::fill_n(static_cast<float*>(op.lse), sums, std::numeric_limits<float>::quiet_NaN());
   }
 }
 

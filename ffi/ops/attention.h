@@ -39,9 +39,19 @@ struct AttentionInputs {
 // (q, k, v[, bias][, mask][, q_offset][, kv_length]) -> (out, lse).
 struct Attention : AttentionInputs {
   void* out;
-  void* lse;  // [batch..., queries] in the compute type: log(sum(exp(score))), in natural units.
+  // [batch..., 2, queries] in the compute type: log(sum(exp(score))), then what rounding took from
+  // it. Beside a bias of -1e9 that is all of log(keys), which the gradient cannot do without.
+  void* lse;
   Batch<kInputCount> batch;
 };
+
+// Writes both parts of one row's log-sum-exp, the first of them at `lse`.
+template <class T>
+JAX_DEVOPS_INLINE void StoreLse(T* lse, int64_t queries, T peak, T log_total) {
+  const T rounded = peak + log_total;
+  lse[0] = rounded;
+  lse[queries] = (peak - rounded) + log_total;
+}
 
 // (the same operands, dout, lse, delta) -> (dq, dk, dv[, dbias]). More attributes: has_dbias.
 // With p = exp(score - lse) and ds = p * (dout @ v.T - delta), both 0 for unseen keys:
@@ -50,7 +60,7 @@ struct Attention : AttentionInputs {
 struct AttentionGrad : AttentionInputs {
   enum { kDq = kInputCount, kDk, kDv, kDbias, kCount };
   const void* dout;   // Laid out like the result: kOut, out_row.
-  const void* lse;    // This and delta are laid out like the forward pass's lse: kLse.
+  const void* lse;    // This and delta are [batch..., queries]: kLse.
   const void* delta;  // sum(out * dout) along each row, in the compute type.
   void* dq;
   void* dk;

@@ -19,7 +19,7 @@ def attention_workspace(call: KernelCall) -> int:
     q, k, v = call.operands[:3]
     axis = call.attributes["sequence_axis"]
     features = max(q.shape[-1], v.shape[-1], 64)
-    queries = math.prod(call.results[1].shape)
+    queries = math.prod(call.results[0].shape[:-1])
     splits = max(k.shape[axis] // _LEAST_SPLIT_KEYS, 1)
     may_starve = queries <= _MOST_STARVED_QUERIES and splits >= 4
     if q.dtype == "float64" or features > 256 or not (q.shape[axis] <= _FEW_QUERIES or may_starve):

@@ -41,7 +41,7 @@ def _axes(rank: int, form: Form) -> dict[str, Labels]:
         "k": rows("Sk", "D"),
         "v": rows("Sk", "Dv"),
         "out": rows("Sq", "Dv"),
-        "lse": (*batch, "Sq"),
+        "lse": (*batch, "Parts", "Sq"),
         "bias": scores,
         "mask": scores,
         "q_offset": batch,
@@ -54,7 +54,12 @@ def _signature_of(
 ) -> Signature:
     axes = _axes(q.ndim, form)
     axes["key_bias"] = with_label(axes["bias"], -2, "One")
-    sizes = {"One": 1, "Sq": q.shape[form.sequence_axis], "Sk": k.shape[form.sequence_axis]}
+    sizes = {
+        "One": 1,
+        "Parts": 2,
+        "Sq": q.shape[form.sequence_axis],
+        "Sk": k.shape[form.sequence_axis],
+    }
     return Signature(
         [axes[name] for name in ("q", "k", "v", *form.present, *more)],
         [axes[name] for name in results],
@@ -110,6 +115,14 @@ def _launch(launch: Launch, *operands: Array, form: Form, **attributes: Any) -> 
 
 def _launch_grad(launch: Launch, *operands: Array, form: Form, has_dbias: bool) -> list[Array]:
     *inputs, out, lse, dout = operands
+    lse, lost = jnp.unstack(lse, axis=-2)
+    if "bias" in form.present:
+        # The kernel's probabilities are too large by exp(lost), and it is linear in each row of
+        # dout.
+        factor = jnp.where(jnp.isfinite(lost), jnp.exp(-lost), 1)
+        dout = (dout * jnp.moveaxis(factor, -1, form.sequence_axis + 1)[..., None]).astype(
+            dout.dtype
+        )
     delta = jnp.moveaxis(jnp.sum(widen(out) * widen(dout), -1), form.sequence_axis + 1, -1)
     return _launch(
         launch, *inputs, dout, *jnp.broadcast_arrays(lse, delta), form=form, has_dbias=has_dbias

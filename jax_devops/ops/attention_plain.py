@@ -58,7 +58,9 @@ class Plain:
         blind = peak == -jnp.inf
         weights = jnp.exp(scores - jnp.where(blind, 0, peak))
         total = jnp.where(blind, 1, jnp.sum(weights, -1, keepdims=True))
-        self.p, self.lse = weights / total, (peak + jnp.log(total))[..., 0]
+        self.p = weights / total
+        self.lse = (peak + jnp.log(total))[..., 0]
+        self.lost = (peak[..., 0] - self.lse) + jnp.log(total[..., 0])
 
     def _rows(self, x: Array) -> Array:
         return jnp.moveaxis(widen(x), self.form.sequence_axis, -2)
@@ -75,7 +77,7 @@ class Plain:
         return self.p * (t - jnp.sum(self.p * t, -1, keepdims=True))
 
     def value(self) -> list[Array]:
-        return [self._restore(_matmul(self.p, self.v)), self.lse]
+        return [self._restore(_matmul(self.p, self.v)), jnp.stack([self.lse, self.lost], -2)]
 
     def tangent(
         self, q: Tangent = None, k: Tangent = None, v: Tangent = None, bias: Tangent = None

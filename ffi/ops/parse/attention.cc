@@ -95,13 +95,14 @@ class Inputs {
 
 void Parse(Call& call, Attention& op) {
   const Inputs inputs(call, op);
-  const Buffer out = call.Result("out"), lse = call.Result("lse");
+  const Buffer out = call.Result("out"), lse = call.Result("lse", 2);
   op.out_row = inputs.RowStride(out, op.dtype, op.queries, op.value_dim);
   inputs.RequireRowSums(lse);
+  RequireLast(lse, {2, op.queries});
   op.out = out.data;
   op.lse = lse.data;
   const BatchAxes full = inputs.Heads(out);
-  op.batch = MakeBatch<Attention::kInputCount>(inputs.Axes(full, Leading(lse, 1).Full()), full);
+  op.batch = MakeBatch<Attention::kInputCount>(inputs.Axes(full, Leading(lse, 2).Full()), full);
 }
 
 void Parse(Call& call, AttentionGrad& op) {

@@ -19,11 +19,11 @@ constexpr int64_t kLeastSplitKeys = 512;  // Merging then costs about 1%.
 
 template <class C>
 void Write(const ops::Attention& op, const Row& row, Totals<C> totals, const C* sum) {
-  C& lse = static_cast<C*>(op.lse)[row.lse];
+  C* lse = static_cast<C*>(op.lse) + row.lse;
   if constexpr (sizeof(C) == sizeof(float)) {
-    lse = totals.peak + __builtin_logf(totals.sum);
+    ops::StoreLse(lse, op.queries, totals.peak, __builtin_logf(totals.sum));
   } else {
-    lse = totals.peak + __builtin_log(totals.sum);
+    ops::StoreLse(lse, op.queries, totals.peak, __builtin_log(totals.sum));
   }
   WithStoredType<C>(op.dtype, [&]<class T>() {
     T* out = static_cast<T*>(op.out) + row.out;

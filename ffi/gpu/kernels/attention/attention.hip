@@ -35,7 +35,9 @@ JAX_DEVOPS_DEVICE void Attend(const ForwardParams& p) {
   forward.Store(
       rows.count, op.value_dim, aligned,
       [&](int row) { return out + rows.Query(row) * op.out_row; },
-      [&](int row, float maximum, float total) { lse[rows.Query(row)] = maximum + Log(total); });
+      [&](int row, float maximum, float total) {
+        ops::StoreLse(lse + rows.Query(row), op.queries, maximum, Log(total));
+      });
 }
 
 }  // namespace

@@ -98,8 +98,10 @@ JAX_DEVOPS_DEVICE void Merge(const MergeParams& p) {
     static_cast<T*>(op.out)[at[Inputs::kOut] + query * op.out_row + ThreadIndex()] =
         T(total == 0 ? 0 : result / total);
   }
-  if (ThreadIndex() == 0)
-    static_cast<float*>(op.lse)[at[Inputs::kLse] + query] = maximum + Log(total);
+  if (ThreadIndex() == 0) {
+    ops::StoreLse(static_cast<float*>(op.lse) + at[Inputs::kLse] + query, op.queries, maximum,
+                  Log(total));
+  }
 }
 
 }  // namespace

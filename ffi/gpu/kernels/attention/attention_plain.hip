@@ -99,8 +99,10 @@ JAX_DEVOPS_DEVICE void Forward(const PlainParams<ops::Attention>& p) {
   total = WaveSum(total);
   slice.Store(static_cast<T*>(op.out) + at[Inputs::kOut] + query * op.out_row,
               [=](C sum) { return total == 0 ? 0 : sum / total; });
-  if (slice.Feature(0) == 0)
-    static_cast<C*>(op.lse)[at[Inputs::kLse] + query] = maximum + Log(total);
+  if (slice.Feature(0) == 0) {
+    ops::StoreLse(static_cast<C*>(op.lse) + at[Inputs::kLse] + query, op.queries, maximum,
+                  Log(total));
+  }
 }
 
 template <class T>
@@ -157,12 +159,10 @@ JAX_DEVOPS_DEVICE void Backward(const PlainParams<ops::AttentionGrad>& p) {
 }  // namespace
 
 // Left to choose the number of blocks, ptxas spills to fit more.
-#define JAX_DEVOPS_KERNELS(T)                                \
-  JAX_DEVOPS_KERNEL_FITTING(kThreads, 2)                     \
-  attention_plain_##T(const PlainParams<ops::Attention> p) { \
-    Forward<T>(p);                                           \
-  }                                                          \
-  JAX_DEVOPS_KERNEL_FITTING(kThreads, 2)                     \
+#define JAX_DEVOPS_KERNELS(T)                                                 \
+  JAX_DEVOPS_KERNEL_FITTING(kThreads, 2)                                      \
+  attention_plain_##T(const PlainParams<ops::Attention> p) { Forward<T>(p); } \
+  JAX_DEVOPS_KERNEL_FITTING(kThreads, 2)                                      \
   attention_grad_plain_##T(const PlainParams<ops::AttentionGrad> p) { Backward<T>(p); }
 JAX_DEVOPS_FOR_EACH_FLOAT(JAX_DEVOPS_KERNELS)
 
