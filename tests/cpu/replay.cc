@@ -25,8 +25,10 @@ class GuardedMemory {
     size_ = inner + 2 * page;
     pages_ =
         static_cast<char*>(mmap(nullptr, size_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-    Require(pages_ != MAP_FAILED && !mprotect(pages_ + page, inner, PROT_READ | PROT_WRITE),
-            "mmap");
+    Require(pages_ != MAP_FAILED, "mmap failed");
+    // qemu refuses an empty range.
+    Require(inner == 0 || !mprotect(pages_ + page, inner, PROT_READ | PROT_WRITE),
+            "mprotect failed");
     std::memset(pages_ + page, 0x7b, inner);  // A large number in every type, if left unwritten.
     data = pages_ + page + (guards_end ? inner - bytes : 0);
   }
