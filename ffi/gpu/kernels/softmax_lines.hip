@@ -73,8 +73,8 @@ class Line {
     for (int input = 0; input < kInputs; ++input) {
       loose[input] = loose_ < 0 ? Sum::kAbsent : C(Input(input)[loose_]);
     }
-    const auto held = Load<kHeld>(0, items_to_sum);
     if (N > 1 && !is_summed) sum.template Add<1>([&](int input, int) { return loose[input]; });
+    const auto held = Load<kHeld>(0, items_to_sum);
     Add(sum, held);
 
     const Sum own = sum;
@@ -86,7 +86,7 @@ class Line {
       return;
     }
 
-    Store(0, items_to_sum, held, sum.Scaler(own));
+    if (!is_summed) Store(0, items_, held, sum.Scaler(own));
     const auto scale = sum.Scaler();
     if (loose_ >= 0) static_cast<T*>(p_.arrays.out)[loose_] = T(scale(loose[0], loose[kLast]));
     int item = is_summed ? 0 : kHeld;
