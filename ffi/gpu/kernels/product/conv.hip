@@ -10,13 +10,17 @@ JAX_DEVOPS_DEVICE void Conv(const GatherProduct<Index>& p) {
   constexpr int kRun = B::kPlain ? 1 : kPackSize<T>;
   const Work work = FindWork<B>(p);
   if (work.row >= p.m) return;
-  const GatherLoader<T, kRun, Index, Side::kA, B::kRows, B::kDepth> a(
-      p.gather, static_cast<const T*>(p.a) + work.offsets[Product::kA], p.a_major, work.row, p.m,
-      work.term);
-  const GatherLoader<T, kRun, Index, Side::kB, B::kColumns, B::kDepth> b(
-      p.gather, static_cast<const T*>(p.b) + work.offsets[Product::kB], p.b_major, work.column, p.n,
-      work.term);
-  Epilogue<B>::Run(p, work, Multiply<B>(a, b, work.terms));
+  const auto make_a = [&](Major major) __attribute__((always_inline)) {
+    return GatherLoader<T, kRun, Index, Side::kA, B::kRows, B::kDepth>(
+        p.gather, static_cast<const T*>(p.a) + work.offsets[Product::kA], major, work.row, p.m,
+        work.term);
+  };
+  const auto make_b = [&](Major major) __attribute__((always_inline)) {
+    return GatherLoader<T, kRun, Index, Side::kB, B::kColumns, B::kDepth>(
+        p.gather, static_cast<const T*>(p.b) + work.offsets[Product::kB], major, work.column, p.n,
+        work.term);
+  };
+  Epilogue<B>::Run(p, work, Multiply<B>(p, work, make_a, make_b));
 }
 
 #define JAX_DEVOPS_CONV(T, name, kind, Index)                            \

@@ -68,7 +68,9 @@ JAX_DEVOPS_DEVICE void Emit(const Output& out, const LoopNest<Product::kArrays>:
 template <class B>
 class Epilogue {
  public:
-  JAX_DEVOPS_DEVICE static void Run(const Product& p, const Work& work, typename B::Sums sums) {
+  JAX_DEVOPS_DEVICE static void Run(const Product& p, const Work& found, typename B::Sums sums) {
+    // Beside a large async tile's sums, there were no registers to keep it in.
+    const Work work = B::kLarge && B::kAsync ? FindWork<B>(p) : found;
 #pragma nounroll
     for (int band = 0; band < B::kDown; ++band) {
       const int64_t first_row = work.row + band * B::kBandRows;

@@ -8,13 +8,18 @@ JAX_DEVOPS_DEVICE void Gemm(const StridedProduct& p) {
   using B = Block<T, kKind>;
   const Work work = FindWork<B>(p);
   if (work.row >= p.m) return;
-  const StridedLoader<T, B::kRows, B::kDepth, B::kAsync> a(
-      static_cast<const T*>(p.a) + work.offsets[Product::kA], p.a_stride, p.a_major, p.a_aligned,
-      work.row, p.m, work.term);
-  const StridedLoader<T, B::kColumns, B::kDepth, B::kAsync> b(
-      static_cast<const T*>(p.b) + work.offsets[Product::kB], p.b_stride, p.b_major, p.b_aligned,
-      work.column, p.n, work.term);
-  Epilogue<B>::Run(p, work, Multiply<B>(a, b, work.terms));
+  // The launcher gives the large tile only aligned operands.
+  const auto make_a = [&](Major major) __attribute__((always_inline)) {
+    return StridedLoader<T, B::kRows, B::kDepth, B::kAsync>(
+        static_cast<const T*>(p.a) + work.offsets[Product::kA], p.a_stride, major,
+        B::kLarge || p.a_aligned, work.row, p.m, work.term);
+  };
+  const auto make_b = [&](Major major) __attribute__((always_inline)) {
+    return StridedLoader<T, B::kColumns, B::kDepth, B::kAsync>(
+        static_cast<const T*>(p.b) + work.offsets[Product::kB], p.b_stride, major,
+        B::kLarge || p.b_aligned, work.column, p.n, work.term);
+  };
+  Epilogue<B>::Run(p, work, Multiply<B>(p, work, make_a, make_b));
 }
 
 #define JAX_DEVOPS_GEMM(T, name, kind)                                   \

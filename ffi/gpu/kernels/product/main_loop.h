@@ -1,7 +1,7 @@
 // A block's product of two streams of tiles, which gemm, conv and conv's gradients all run.
 //
-// Which way an operand lies is a run-time value, the same in all threads. It selects only how
-// fragments are read, so one kernel serves all four transposes.
+// Which way an operand lies is a run-time value, the same in all threads, so one kernel serves all
+// four transposes.
 #pragma once
 
 #include "gpu/kernels/product/params.h"
@@ -27,7 +27,7 @@ union OperandTile {
 template <class Element, TileKind kKind>
 struct Block {
   using T = Element;
-  static constexpr bool kPlain = kKind == TileKind::kPlain;
+  static constexpr bool kLarge = kKind == TileKind::kLarge, kPlain = kKind == TileKind::kPlain;
   static constexpr TileShape kShape = ShapeOf(kKind, sizeof(T), kFamily);
   static constexpr int kRows = kShape.rows, kColumns = kShape.columns, kDepth = kShape.depth;
   static constexpr bool kAsync = kShape.stages > 1;
@@ -68,6 +68,7 @@ struct Work {
 template <class B>
 JAX_DEVOPS_DEVICE Work FindWork(const Product& p) {
   int64_t index = BlockIndex(p.grid);
+  if constexpr (B::kLarge) index = tile::Afresh(index);
   Work work;
   const int64_t in_band = p.band_height.Peel(index);
   work.column = p.column_tiles.Peel(index) * B::kColumns;
@@ -238,9 +239,22 @@ class MainLoop {
   typename B::Sums sums_ = {};
 };
 
-template <class B, class LoaderA, class LoaderB>
-JAX_DEVOPS_DEVICE typename B::Sums Multiply(LoaderA a, LoaderB b, int64_t terms) {
-  return MainLoop<B, LoaderA, LoaderB>(a, b, terms).Run();
+// Multiplies the loaders that make_a(major) and make_b(major) give. A large async tile gets a copy
+// of the loop for each pair of majors: constant addresses are worth 11% on an H200.
+template <class B, class MakeA, class MakeB>
+JAX_DEVOPS_DEVICE typename B::Sums Multiply(const Product& p, const Work& work, MakeA make_a,
+                                            MakeB make_b) {
+  const auto run = [&](Major a, Major b) __attribute__((always_inline)) {
+    return MainLoop<B, decltype(make_a(a)), decltype(make_b(b))>(make_a(a), make_b(b), work.terms)
+        .Run();
+  };
+  if constexpr (B::kAsync && B::kLarge) {
+    constexpr Major kDepth = Major::kDepth, kOuter = Major::kOuter;
+    if (p.a_major == kDepth) return p.b_major == kDepth ? run(kDepth, kDepth) : run(kDepth, kOuter);
+    return p.b_major == kDepth ? run(kOuter, kDepth) : run(kOuter, kOuter);
+  } else {
+    return run(p.a_major, p.b_major);
+  }
 }
 
 }  // namespace jax_devops::gpu::product

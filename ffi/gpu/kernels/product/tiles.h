@@ -23,14 +23,16 @@ struct TileShape {
 constexpr TileShape ShapeOf(TileKind kind, int element_bytes, Family family) {
   const int waves = kThreads / (family == Family::kCdna ? 64 : 32);
   const bool async = family == Family::kNvidia;
-  // Async stages stay within 99 KB, which every NVIDIA GPU since sm_80 gives a block. A single one
-  // stays within 32 KB, so that two blocks share an AMD compute unit.
+  // A single stage stays within 32 KB, so that two blocks share an AMD compute unit. Async ones
+  // stay within the 99 KB that every NVIDIA GPU since sm_80 gives a block, except the large 16-bit
+  // tile's: on an H200, twice the depth is worth 12%. A GPU without its 162 KB takes the small
+  // tile.
   const auto stages = [&](int count) { return async ? count : 1; };
   switch (kind) {
     case TileKind::kLarge:
       // Beside 128 sums, a thread has no room for the wide operands of RDNA 3 or plain arithmetic.
       if (element_bytes == 2 && family != Family::kRdna2 && family != Family::kRdna3) {
-        return {256, 128, 32, waves / 2, stages(3), async ? 1 : 2};
+        return {256, 128, async ? 64 : 32, waves / 2, stages(3), async ? 1 : 2};
       }
       return {128, 128, 64 / element_bytes, 2, stages(4), async ? 1 : 2};
     case TileKind::kSmall:

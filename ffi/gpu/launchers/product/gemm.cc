@@ -31,10 +31,14 @@ void Align(Tensor& tensor, int64_t reuse, Workspace& workspace, const Stream& st
   if (RepackedBytes(tensor) <= workspace.bytes()) tensor = Repack(tensor, workspace, stream);
 }
 
-Plan PlanFor(const Problem& problem, const Stream& stream, const Workspace& workspace) {
+Plan PlanFor(const Problem& problem, bool aligned, const Stream& stream,
+             const Workspace& workspace) {
   const Device& device = DeviceOf(stream);
   if (problem.dtype == Dtype::kF64) {
     return ChoosePlan(problem, {TileKind::kPlain}, device, workspace.bytes());
+  }
+  if (!aligned) {
+    return ChoosePlan(problem, {TileKind::kSmall, TileKind::kSkinny}, device, workspace.bytes());
   }
   return ChoosePlan(problem, {TileKind::kLarge, TileKind::kSmall, TileKind::kSkinny}, device,
                     workspace.bytes());
@@ -56,11 +60,13 @@ void Gemm(const ops::Gemm& op, const Stream& stream) {
   Workspace workspace(stream);
   Align(a.tensor, op.n, workspace, stream);
   Align(b.tensor, op.m, workspace, stream);
+  const bool aligned = a.tensor.IsPacked(kChannel) && b.tensor.IsPacked(kChannel);
   const bool packed = out.IsPacked(kChannel) && (op.c_strides.column == 0 || c.IsPacked(kChannel));
 
-  Plan plan = PlanFor({op.dtype, op.m, op.n, op.k, op.batch.count, op.n == 1}, stream, workspace);
+  Plan plan =
+      PlanFor({op.dtype, op.m, op.n, op.k, op.batch.count, op.n == 1}, aligned, stream, workspace);
   const Plan turned =
-      PlanFor({op.dtype, op.n, op.m, op.k, op.batch.count, true}, stream, workspace);
+      PlanFor({op.dtype, op.n, op.m, op.k, op.batch.count, true}, aligned, stream, workspace);
   const bool turn = turned.cycles < plan.cycles;
   if (turn) {
     plan = turned;

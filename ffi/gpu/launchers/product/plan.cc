@@ -49,6 +49,7 @@ Plan ChoosePlan(const Problem& problem, std::initializer_list<TileKind> kinds, c
   best.cycles = std::numeric_limits<double>::infinity();
   for (const TileKind kind : kinds) {
     const TileShape tile = ShapeOf(kind, SizeOf(problem.dtype), device.family);
+    if (SharedBytes(tile, SizeOf(problem.dtype)) > device.shared_bytes) continue;
     const int64_t tiles =
         CeilDiv(problem.m, tile.rows) * CeilDiv(problem.n, tile.columns) * problem.examples;
     const int64_t steps = Max<int64_t>(CeilDiv(problem.k, tile.depth), 1);
