@@ -54,6 +54,9 @@ void ByRows(const Product& product) {
   constexpr int64_t kDepth = 96;  // Of the piece of a that is widened at a time.
   const auto& [a, b, output, m, n, k] = product;
   const int64_t stride = Staggered<F>(n);
+  // With no arithmetic to hide and rows of a page or more, the hardware's prefetch does better
+  // alone.
+  const int64_t rows_ahead = m == 1 && n * sizeof(T) >= 4096 ? 0 : kRowStreams;
   alignas(kLineBytes) F sums[kSkinnySums<F> + 2 * kSkinnyRows * kLineBytes / sizeof(F)];
   alignas(kLineBytes) F left[kSkinnyRows * kDepth];
   Fill(sums, 0, m * stride);
@@ -62,7 +65,7 @@ void ByRows(const Product& product) {
     Gather(a.From(0, first), m, depth, left, kDepth);
     int64_t i = 0;
     for (; i + kRowStreams <= depth; i += kRowStreams) {
-      const int64_t ahead = Min(k - first - i - kRowStreams, kRowStreams) * b.row;
+      const int64_t ahead = Min(k - first - i - kRowStreams, rows_ahead) * b.row;
       AddRows<kRowStreams>(left + i, kDepth, m, b.At<T>(first + i, 0), b.row, ahead, n, sums,
                            stride);
     }
