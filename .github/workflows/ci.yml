@@ -29,6 +29,8 @@ jobs:
           python-version: |
             3.12
             3.11
+      - if: matrix.target == 'test-ci'
+        run: .ci/install-packages
       - run: make ${{ matrix.target }}
 
   wheels:
