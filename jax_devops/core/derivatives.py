@@ -70,7 +70,7 @@ def jvp_with_primal(op: Op) -> Callable[[Rule], Rule]:
                 for t, result, aval in zip(outgoing, results, avals, strict=True)
             ]
 
-        ad.primitive_jvps[op.primitive] = jvp
+        ad.primitive_jvps.update(dict.fromkeys(op.primitives, jvp))
         return rule
 
     return register
@@ -149,7 +149,7 @@ def transpose(op: Op) -> Callable[[Rule], Rule]:
                     outgoing[index] = conform(ct, operand.aval)
             return outgoing
 
-        ad.primitive_transposes[op.primitive] = transposed
+        ad.primitive_transposes.update(dict.fromkeys(op.primitives, transposed))
         return rule
 
     return register

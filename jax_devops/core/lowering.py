@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 from jax import Array
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_devops.backend.base import XLA, Backend, BackendError, KernelCall
@@ -166,9 +167,8 @@ def _lower(
     return mlir.lower_fun(function, multiple_results=True)(ctx, *values)
 
 
-def register(op: Op) -> None:
+def register(op: Op, primitive: Primitive) -> None:
     for platform in (None, *_PLATFORMS):
         mlir.register_lowering(
-            op.primitive, functools.partial(_lower, op, platform), platform=platform
+            primitive, functools.partial(_lower, op, platform), platform=platform
         )
-    sharding.request_devices(op.primitive)

@@ -39,19 +39,26 @@ class Op:
     split_sum: Callable[..., Array] | None = None
 
     def __post_init__(self) -> None:
-        self.primitive = primitive = Primitive(f"jax_devops_{self.name}")
+        # Alike, but only the first asks jit for its devices, which an AbstractMesh cannot give.
+        self.primitives = (self._primitive(), self._primitive())
+        sharding.request_devices(self.primitives[0])
+
+    def _primitive(self) -> Primitive:
+        primitive = Primitive(f"jax_devops_{self.name}")
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
         batching.fancy_primitive_batchers[primitive] = self._batch
-        lowering.register(self)
+        lowering.register(self, primitive)
+        return primitive
 
     def __call__(self, *operands: Array, **params: Any) -> Any:
         results = self.bind(*operands, **params)
         return results if self.multiple_results else results[0]
 
     def bind(self, *operands: Array, **params: Any) -> list[Array]:
-        return self.primitive.bind(*vary_alike(*operands), **params)
+        primitive = self.primitives[0 if sharding.may_need_devices(operands) else 1]
+        return primitive.bind(*vary_alike(*operands), **params)
 
     def as_list(self, results: Any) -> list[Any]:
         return list(results) if self.multiple_results else [results]

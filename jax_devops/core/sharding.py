@@ -88,6 +88,12 @@ def result_shardings(op: str, signature: Signature, avals: Sequence[Any]) -> lis
     return [NamedSharding(_mesh(avals), spec) for spec in _plan(signature, avals).results]
 
 
+def may_need_devices(operands: Sequence[Array]) -> bool:
+    """Whether the types leave it open that XLA chooses shardings."""
+    mesh = _mesh([jax.typeof(x) for x in operands])
+    return mesh.empty or bool(mesh.auto_axes)
+
+
 def has_explicit_axes(ctx: Any) -> bool:
     return bool(_mesh(ctx.avals_in).explicit_axes)
 

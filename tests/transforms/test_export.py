@@ -52,6 +52,26 @@ def test_sharded_export(kind):
     assert_all_close(found, GEMM.expected(*operands))
 
 
+@pytest.mark.parametrize("manual", [False, True], ids=["explicit", "shard_map"])
+def test_export_with_an_abstract_mesh(manual):
+    kind = jax.sharding.AxisType.Auto if manual else jax.sharding.AxisType.Explicit
+    mesh = jax.make_mesh((4,), ("x",), (kind,), devices=jax.devices("cpu"))
+    operands, specs, function = GEMM.operands(8), (P("x"), P(), P()), GEMM.with_gradients
+    if manual:
+        function = jax.shard_map(function, in_specs=specs, out_specs=(P("x"), *specs))
+    types = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh.abstract_mesh, spec))
+        for x, spec in zip(operands, specs, strict=True)
+    ]
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        exported = export.export(
+            jax.jit(function), platforms=["cpu"], disabled_checks=jd.export_checks()
+        )(*types)
+    with jax.set_mesh(mesh):
+        found = jax.jit(exported.call)(*jax.device_put(tuple(operands), specs))
+    assert_all_close(found, GEMM.expected(*operands))
+
+
 COUNT_CACHE_EVENTS = """
 import collections, jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
