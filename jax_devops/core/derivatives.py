@@ -19,6 +19,7 @@ from jax.interpreters import ad
 from jax_devops.core.arrays import sum_axes, vary_alike
 from jax_devops.core.dtypes import widen
 from jax_devops.core.op import Op
+from jax_devops.core.sharding import without_clashes
 
 Tangent = Array | None
 Rule = Callable[..., Any]
@@ -63,6 +64,9 @@ def jvp_with_primal(op: Op) -> Callable[[Rule], Rule]:
                 None if isinstance(t, ad.Zero) or t.dtype == jax.dtypes.float0 else t
                 for t in tangents
             ]
+            static = {name: value for name, value in params.items() if name != "backend"}
+            signature = op.signature(*operands, **static)
+            operands, given = without_clashes(op.name, signature, operands, given)
             results, outgoing = map(op.as_list, rule(operands, given, **params))
             avals = [jax.typeof(result).to_tangent_aval() for result in results]
             return results, [

@@ -76,8 +76,7 @@ def _mesh(avals: Sequence[Any]) -> Any:
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
-def result_shardings(op: str, signature: Signature, avals: Sequence[Any]) -> list[NamedSharding]:
-    """The shardings in the results' types, which name explicit mesh axes only."""
+def _require_whole(op: str, signature: Signature, avals: Sequence[Any]) -> None:
     for index, axis, label, names, parts in _splits(signature, avals):
         if is_whole(label) and parts > 1:
             raise ValueError(
@@ -85,7 +84,36 @@ def result_shardings(op: str, signature: Signature, avals: Sequence[Any]) -> lis
                 f"since the kernel needs it whole, got {avals[index].str_short()} split over "
                 f"{names}. Use jax.sharding.reshard first."
             )
+
+
+def result_shardings(op: str, signature: Signature, avals: Sequence[Any]) -> list[NamedSharding]:
+    """The shardings in the results' types, which name explicit mesh axes only."""
+    _require_whole(op, signature, avals)
     return [NamedSharding(_mesh(avals), spec) for spec in _plan(signature, avals).results]
+
+
+def without_clashes(
+    op: str, signature: Signature, operands: Sequence[Array], tangents: Sequence[Array | None]
+) -> tuple[list[Array], list[Array | None]]:
+    """Gives up the splits that the op would, since plain JAX refuses operands that clash."""
+    avals = [jax.typeof(x) for x in operands]
+    _require_whole(op, signature, avals)
+    specs = _plan(signature, avals).operands
+    losers = {
+        index
+        for index, axis, _, names, parts in _splits(signature, avals)
+        if parts > 1 and _mesh_axes(specs[index][axis]) != names
+    }
+
+    def place(arrays: Sequence[Any]) -> list[Any]:
+        return [
+            jax.sharding.reshard(x, NamedSharding(_mesh(avals), specs[index]))
+            if index in losers and x is not None
+            else x
+            for index, x in enumerate(arrays)
+        ]
+
+    return place(operands), place(tangents)
 
 
 def may_need_devices(operands: Sequence[Array]) -> bool:

@@ -163,6 +163,21 @@ def test_weights_sharded_on_the_batch_axis_of_the_mesh(kinds):
     assert_all_close(found, call.expected(*operands))
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        Call("gemm", jd.gemm, ((4, 8), (8, 4), (4,))),
+        Call("batch_norm", lambda x, v: jd.batch_norm(x, v, v, v, 1 + v**2), ((4, 8), (8,))),
+    ],
+    ids=str,
+)
+def test_gradients_of_vectors_sharded_on_the_batch_axis_of_the_mesh(call):
+    operands = call.operands(4)
+    found, _ = run(call.with_gradients, mesh_of(EXPLICIT), operands, [P("x")] * len(operands))
+    assert_all_close(found, call.expected(*operands))
+    assert found[-1].sharding.spec == P("x")
+
+
 WHOLE = pytest.mark.parametrize(
     "call, spec",
     [
