@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
@@ -141,6 +142,10 @@ def on_explicit_mesh(local: Local, signature: Signature, *operands: Array) -> li
     avals = [jax.typeof(x) for x in operands]
     mesh, plan = _mesh(avals), _plan(signature, avals)
     with jax.sharding.use_abstract_mesh(mesh):
+        if all(x.size == 0 for x in operands):
+            # XLA cannot compile a shard_map of only empty arrays. Results are sums of nothing.
+            types = zip(signature.result_shapes(avals), signature.dtypes, plan.results, strict=True)
+            return [jnp.zeros(shape, dtype, out_sharding=spec) for shape, dtype, spec in types]
         placed = jax.sharding.reshard(
             operands, tuple(NamedSharding(mesh, spec) for spec in plan.operands)
         )

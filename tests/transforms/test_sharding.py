@@ -83,6 +83,14 @@ def test_the_plain_definitions_shard_too(name, how):
     assert_all_close(found, call.expected(*operands))
 
 
+@pytest.mark.parametrize("name", ["softmax", "gemm", "conv"])
+def test_an_empty_batch_on_an_explicit_mesh(name):
+    call = BY_NAME[name]
+    operands = call.operands(0)
+    found, _ = run(call.with_gradients, mesh_of(EXPLICIT), operands, batch_specs(call))
+    assert_all_close(found[1:], [np.zeros_like(x) for x in operands])
+
+
 @each_call
 def test_uneven_shards(call):
     mesh, operands = mesh_of(AUTO), call.operands(7)
