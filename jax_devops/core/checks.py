@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jax_devops.backend.choice import Choice, choose
-from jax_devops.core.dtypes import FLOATS, Dtypes
+from jax_devops.core.dtypes import FLOATS, Dtypes, compute_dtype
 
 Shape = tuple[Any, ...]  # Sizes may be symbolic.
 
@@ -110,6 +110,14 @@ class Checks:
                 f"got {x.dtype}"
             )
         return x
+
+    def to_be_widened(
+        self, name: str, value: Any, leader: str, dtype: Any, *, or_float32: bool
+    ) -> Array:
+        """As `beside`, but a weakly typed value is not rounded to 16 bits on its way to float32."""
+        x = _adapt(self.array(name, value), compute_dtype(dtype))
+        x = x.astype(x.dtype) if _is_weak(x) else x  # No longer weak.
+        return self.beside(name, x, leader, dtype, or_float32=or_float32)
 
     def rank(self, name: str, x: Array, *ranks: int) -> None:
         if x.ndim not in ranks:

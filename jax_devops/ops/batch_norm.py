@@ -79,7 +79,9 @@ def batch_norm(
     axis = check.axis("axis", 1 if axis is None else axis, x.ndim)
     vectors = []
     for name, value in {"scale": scale, "bias": bias, "mean": mean, "var": var}.items():
-        vectors.append(check.beside(name, value, "x", x.dtype, or_float32=x.dtype.itemsize == 2))
+        vectors.append(
+            check.to_be_widened(name, value, "x", x.dtype, or_float32=x.dtype.itemsize == 2)
+        )
         check.shape(name, vectors[-1], (x.shape[axis],))
     epsilon = check.real("epsilon", epsilon)
     check.require(0 <= epsilon < math.inf, "epsilon", "be finite and at least 0", epsilon)

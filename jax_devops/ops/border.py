@@ -170,7 +170,7 @@ def _checked(
 ) -> Array:
     check = Checks(op.name)
     (features,) = check.arrays(FLOATS, features=features)
-    boxes = check.beside("boxes", boxes, "features", features.dtype, or_float32=True)
+    boxes = check.to_be_widened("boxes", boxes, "features", features.dtype, or_float32=True)
     check.rank("features", features, 4)
     size, got = dict(zip(axes, features.shape[1:], strict=True)), f"shape {features.shape}"
     check.require(

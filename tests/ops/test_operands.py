@@ -66,3 +66,16 @@ def test_weak_scalars_take_the_dtype_of_the_arrays(device):
         product, attended = jd.gemm(ones, ones, 0.5), jd.attention(ones, ones, ones, bias=0.5)
     np.testing.assert_array_equal(product, np.full((2, 2), 2.5, jnp.bfloat16), strict=True)
     np.testing.assert_array_equal(attended, ones, strict=True)
+
+
+def test_weakly_typed_float32_vectors_and_boxes_are_not_rounded_to_16_bits():
+    one, zero, mean = (jnp.full(1, value) for value in (1.0, 0.0, 256.5))
+    assert mean.weak_type
+    assert (
+        jd.batch_norm(jnp.full((1, 1), 256, jnp.bfloat16), one, zero, mean, one, epsilon=0) == -0.5
+    )
+
+    features = jnp.zeros((1, 1, 300, 4), jnp.bfloat16).at[:, :, 257].set(1)
+    boxes = jnp.where(np.array([[[True, False, True, False]]]), 256.5, 0.0)
+    assert boxes.weak_type
+    assert (jd.border_sample(features, boxes, 1) == 0.5).all()
