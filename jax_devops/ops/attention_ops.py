@@ -120,7 +120,7 @@ def _launch_grad(launch: Launch, *operands: Array, form: Form, has_dbias: bool) 
         # The kernel's probabilities are too large by exp(lost), and it is linear in each row of
         # dout.
         factor = jnp.where(jnp.isfinite(lost), jnp.exp(-lost), 1)
-        dout = (dout * jnp.moveaxis(factor, -1, form.sequence_axis + 1)[..., None]).astype(
+        dout = (widen(dout) * jnp.moveaxis(factor, -1, form.sequence_axis + 1)[..., None]).astype(
             dout.dtype
         )
     delta = jnp.moveaxis(jnp.sum(widen(out) * widen(dout), -1), form.sequence_axis + 1, -1)

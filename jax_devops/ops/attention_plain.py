@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_devops.core import derivatives
+from jax_devops.core.arrays import with_rank
 from jax_devops.core.derivatives import Tangent
 from jax_devops.core.dtypes import (
     widen,
@@ -39,7 +40,7 @@ class Plain:
     def __init__(self, form: Form, q: Array, k: Array, v: Array, *optional: Array) -> None:
         given = dict(zip(form.present, optional, strict=True))
         self.form, self.scale = form, float(form.scale)
-        keys = jnp.arange(k.shape[form.sequence_axis], dtype=jnp.int32)
+        keys = with_rank(jnp.arange(k.shape[form.sequence_axis], dtype=jnp.int32), q.ndim)
         self.stored = keys < given["kv_length"][..., None, None] if "kv_length" in given else None
         self.q, self.k, self.v = self._rows(q), self._key_rows(k), self._key_rows(v)
 
@@ -47,7 +48,7 @@ class Plain:
         if self.stored is not None:
             self.seen &= self.stored
         if form.causal:
-            ahead = keys - jnp.arange(self.q.shape[-2], dtype=jnp.int32)[:, None]
+            ahead = keys - with_rank(jnp.arange(self.q.shape[-2], dtype=jnp.int32), q.ndim).mT
             self.seen &= ahead <= (given["q_offset"][..., None, None] if "q_offset" in given else 0)
 
         scores = self.scale * _matmul(self.q, self.k.mT)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_devops.core.arrays import with_rank
 from jax_devops.core.dtypes import (
     widen,
 )
@@ -13,7 +14,8 @@ from jax_devops.core.dtypes import (
 
 def _positions(boxes: Array, steps: Array, pool_size: int) -> tuple[Array, Array]:
     """The x and y of point `steps[..., R, 4]` along the top, left, bottom and right of each box."""
-    start, end, fixed = boxes, jnp.roll(boxes, 2, -1), boxes[:, np.array([1, 0, 3, 2])]
+    boxes = with_rank(boxes, steps.ndim)
+    start, end, fixed = boxes, jnp.roll(boxes, 2, -1), boxes[..., np.array([1, 0, 3, 2])]
     scaled = (end - start) * steps.astype(boxes.dtype)
     # One rounding decides whether a point on the image's edge counts, so XLA must not turn this
     # division into a product with a reciprocal. The choice only matters where the result is NaN.

@@ -1,10 +1,12 @@
 """Eager calls take JAX arrays, NumPy arrays and scalars, and leave them as they were."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_devops as jd
+from tests.calls import CALLS
 from tests.devices import LEADERS, on
 from tests.ops import harness
 from tests.table import OPS
@@ -79,3 +81,16 @@ def test_weakly_typed_float32_vectors_and_boxes_are_not_rounded_to_16_bits():
     boxes = jnp.where(np.array([[[True, False, True, False]]]), 256.5, 0.0)
     assert boxes.weak_type
     assert (jd.border_sample(features, boxes, 1) == 0.5).all()
+
+
+@pytest.mark.parametrize(
+    "call", [c for c in CALLS if c.name.startswith(("attention", "border"))], ids=str
+)
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_strict_promotion_rules_change_nothing(call, backend):
+    operands = [x.astype(jnp.bfloat16) for x in call.operands(1)]
+    with jd.use_backend(backend), jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.jit(call.with_gradients)(*operands)
+        with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+            found = jax.jit(call.with_gradients)(*operands)
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
