@@ -133,6 +133,7 @@ def dot_product_attention(
             if isinstance(local_window_size, (tuple, list))
             else [local_window_size] * 2
         )
+        check.require(len(sizes) == 2, "local_window_size", "be one int or a pair", sizes)
         left, right = (check.integer("local_window_size", size) for size in sizes)
         ahead = jnp.arange(k.shape[1]) - jnp.arange(q.shape[1])[:, None]
         window = (ahead >= -left) & (ahead <= right)

@@ -90,7 +90,8 @@ def conv_general_dilated(
         if isinstance(padding, str)
         else padding
     )
-    check.require(np.shape(pads) == (spatial, 2), "padding", f"hold {spatial} pairs", padding)
+    paired = np.shape(pads) == ((spatial, 2) if spatial else (0,))
+    check.require(paired, "padding", f"hold {spatial} pairs", padding)
     wanted = (
         x.dtype
         if preferred_element_type is None

@@ -92,6 +92,8 @@ def test_bad_input():
         jd.nn.dot_product_attention(q, q, q, mask=jnp.ones((5, 5)))
     with pytest.raises(ValueError, match=r"bias must broadcast to \(2, 4, 5, 5\)"):
         jd.nn.flax_attention(q, q, q, jnp.ones((3, 5)))
+    with pytest.raises(ValueError, match="local_window_size must be one int or a pair"):
+        jd.nn.dot_product_attention(q, q, q, local_window_size=(1, 2, 3))
 
 
 def linen_pair(**options):

@@ -56,6 +56,7 @@ def test_on_our_kernels(shapes, options):
     "shapes, options, lacking",
     [
         (((1, 2, 3, 4, 5), (2, 2, 2, 2, 2)), {}, "3-D convolution"),
+        (((2, 3), (4, 3)), {}, "0-D convolution"),
         (NCHW, {"lhs_dilation": (2, 1), "padding": ((1, 1), (0, 0))}, "lhs_dilation"),
         (NCHW, {"batch_group_count": 2}, "batch_group_count"),
         (((1, 1, 2, 2), (1, 1, 3, 3)), {"padding": "VALID"}, "an empty window or result"),
