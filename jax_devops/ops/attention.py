@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -89,6 +90,8 @@ def check_positions(check: Checks, name: str, value: Any, batch: Shape) -> Array
 
 def check_scale(check: Checks, scale: Any, head_dim: int) -> Real:
     if scale is None:
+        known = not jax.export.is_symbolic_dim(head_dim)
+        check.require(known, "scale", f"be given for the symbolic head size {head_dim}", None)
         return Real(1 / math.sqrt(max(head_dim, 1)))
     scale = check.real("scale", scale)
     check.require(math.isfinite(scale), "scale", "be finite", scale)

@@ -34,6 +34,13 @@ def test_symbolic_batch_with_gradients_for_several_platforms(call):
         assert_all_close(jax.jit(restored.with_gradients)(*operands), call.expected(*operands))
 
 
+def test_a_symbolic_head_size_needs_a_scale():
+    x = jax.ShapeDtypeStruct(export.symbolic_shape("3, d"), "float32")
+    assert jd.shapes.attention(x, x, x, scale=0.5).shape == x.shape
+    with pytest.raises(ValueError, match="attention: scale must be given for the symbolic"):
+        jd.shapes.attention(x, x, x)
+
+
 def test_export_needs_the_checks_disabled():
     with pytest.raises(ValueError, match="jax_devops_cpu_gemm"):
         export.export(jax.jit(GEMM.function), platforms=["cpu"])(*GEMM.operands(2))
