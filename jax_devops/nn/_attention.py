@@ -100,7 +100,7 @@ def dot_product_attention(
         "return_residual": return_residual,
         f"implementation={implementation!r}": implementation not in (None, "xla"),
         "a scale that is traced or an array": isinstance(scale, jax.core.Tracer)
-        or getattr(scale, "ndim", 0),
+        or getattr(scale, "ndim", 0) > 0,
         **_lacking(q, k, v),
     }
     if must_fall_back(check.op, lacking):
@@ -161,14 +161,14 @@ def _flax_original(
 ) -> Array:
     from flax import linen, nnx
 
-    query, key, _ = operands
+    query, key, value = operands
     if is_causal:
         earlier = jnp.tri(query.shape[-3], key.shape[-3], dtype=bool)
         mask = earlier if mask is None else jnp.logical_and(mask, earlier)
     grouped = query.shape[-2] != key.shape[-2]
     if isinstance(shared["module"], nnx.Module) or (grouped and not any(linen_only.values())):
-        return nnx.dot_product_attention(*operands, bias, mask, **shared)  # type: ignore[call-arg]
-    return linen.dot_product_attention(*operands, bias, mask, **shared, **linen_only)  # type: ignore[call-arg]
+        return nnx.dot_product_attention(query, key, value, bias, mask, **shared)
+    return linen.dot_product_attention(query, key, value, bias, mask, **shared, **linen_only)
 
 
 def flax_attention(

@@ -102,7 +102,7 @@ def _grad(*operands: Array, form: Form, has_dbias: bool) -> list[Array]:
 
 
 def _launch(launch: Launch, *operands: Array, form: Form, **attributes: Any) -> list[Array]:
-    flags = {f"has_{name}": name in form.present for name in OPTIONAL}
+    flags: dict[str, Any] = {f"has_{name}": name in form.present for name in OPTIONAL}
     return launch(
         *operands,
         scale=form.scale,

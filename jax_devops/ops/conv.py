@@ -140,9 +140,8 @@ def _conv(
     x: Array, w: Array, *addends: Array, geometry: Geometry, has_bias: bool, activation: str | None
 ) -> Array:
     y = per_example(geometry.convolve, x.ndim - 4, x, w)
-    return epilogue.activate(
-        functools.reduce(jnp.add, _like_y(addends, geometry, has_bias), y), activation
-    )  # type: ignore[arg-type]
+    terms: list[Any] = _like_y(addends, geometry, has_bias)
+    return epilogue.activate(functools.reduce(jnp.add, terms, y), activation)
 
 
 def _input_grad(dy: Array, w: Array, *, geometry: Geometry) -> Array:
