@@ -12,6 +12,11 @@ namespace amd {
 template <class T>
 constexpr int kBits = 8 * sizeof(T);
 
+// A subnormal becomes the zero of its sign.
+inline f32 Flush(f32 a, f32 smallest_normal = 0x1p-126f) {
+  return std::abs(a) < smallest_normal ? std::copysign(0.f, a) : a;
+}
+
 // These prefer a number to a NaN, and order -0 before +0.
 template <class T>
 T Min(T a, T b) {

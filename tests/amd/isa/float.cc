@@ -6,9 +6,6 @@
 namespace amd {
 namespace {
 
-// The f32 transcendental unit and v_mad_f32 have no subnormals, whatever the mode.
-f32 Flush(f32 a) { return std::abs(a) < 0x1p-126f ? std::copysign(0.f, a) : a; }
-
 template <class T>
 T Fma(T a, T b, T c) {
   if constexpr (std::is_same_v<T, f16>) {
@@ -132,6 +129,7 @@ void DefineFloats() {
   DefineFloatsOf<f32>();
   DefineFloatsOf<f64>();
 
+  // v_mad_f32 and the f32 transcendental unit have no subnormals, whatever the mode.
   Vector("v_mad_f32 v_mac_f32 v_madak_f32 v_madmk_f32",
          [](f32 a, f32 b, f32 c) { return Flush(Flush(Flush(a) * Flush(b)) + Flush(c)); });
   Vector("v_rcp_f32 v_rcp_iflag_f32 v_s_rcp_f32", [](f32 a) { return Flush(1 / Flush(a)); });

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <mutex>
 
+#include "isa/arithmetic.h"
 #include "isa/transfer.h"
 #include "machine/fault.h"
 #include "machine/memory.h"
@@ -118,12 +119,16 @@ void DefineScalarLoad(std::string_view names, Format format) {
 
 std::mutex atomics;
 
+u64 FlushBits(u64 bits) { return ToBits(Flush(FromBits<f32>(bits))); }
+
 // `update` gives the new value from the old one, the data and, for a swap, what to compare with.
 void DefineAtomic(std::initializer_list<std::string_view> stems, int bytes,
                   u64 (*update)(u64 old, u64 data, u64 expected)) {
   const auto decode = [=](Statement& statement) -> Action {
     const bool returns = statement.operands.size() == 4u - statement.mnemonic.starts_with("flat");
     const Address address = TakeAddress(statement, returns, 3 + returns);
+    // Before RDNA 4, the cache's f32 adder reads subnormals as zero, whatever the mode.
+    const bool flushes = statement.mnemonic.ends_with("add_f32") && statement.generation() < 12;
     return [=, out = statement.operands[0], in = statement.operands[1 + returns]](Wave& wave) {
       const Addresses at = Resolve(wave, address, bytes, true);
       const int words = bytes / 4;
@@ -134,7 +139,8 @@ void DefineAtomic(std::initializer_list<std::string_view> stems, int bytes,
         for (int i = 0; i < in.count; ++i)
           data[i / words] |= u64{wave.v[in.reg + i][lane]} << 32 * (i % words);
         std::memcpy(&old, Pointer(at[lane]), bytes);
-        const u64 fresh = update(old, data[0], data[1]);
+        const u64 fresh =
+            flushes ? update(FlushBits(old), FlushBits(data[0]), 0) : update(old, data[0], data[1]);
         std::memcpy(Pointer(at[lane]), &fresh, bytes);
         for (int i = 0; returns && i < words; ++i) wave.v[out.reg + i][lane] = old >> 32 * i;
       });

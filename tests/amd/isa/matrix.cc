@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "isa/table.h"
+#include "isa/arithmetic.h"
 #include "machine/fault.h"
 
 namespace amd {
@@ -15,7 +15,7 @@ namespace {
 struct Product {
   Operand d, a, b, c;
   int generation;
-  bool flushes;  // CDNA 2 reads 16-bit subnormals as zero.
+  bool flushes;  // On 16-bit operands, CDNA 2 has no subnormals in A, B, C or D.
 };
 
 // The row of D that a group of lanes holds in one of its registers.
@@ -33,9 +33,9 @@ void Unpack(const Wave& wave, const Product& product, const Operand& in, f32 (&t
     const int element = k % per_lane, shift = 16 * (element % kPerWord);
     const u32* words = &wave.v[in.reg + element / kPerWord][k / per_lane * kSize];
     for (int i = 0; i < kSize; ++i) to[k][i] = FromBits<T>(words[i] >> shift);
-    if (kPerWord == 2 && product.flushes) {
+    if (product.flushes) {
       constexpr f32 kSmallest = std::is_same_v<T, f16> ? 0x1p-14f : 0x1p-126f;
-      for (f32& value : to[k]) value = std::abs(value) < kSmallest ? 0 : value;
+      for (f32& value : to[k]) value = Flush(value, kSmallest);
     }
   }
   if (product.generation != 11) return;
@@ -66,11 +66,18 @@ void Multiply(Wave& wave, const Product& product) {
   } else {
     for (auto& row : d) std::fill_n(row, kSize, FromBits<f32>(product.c.Uniform(wave)));
   }
+  const auto flush_sums = [&] {
+    for (auto& row : d) {
+      for (f32& value : row) value = Flush(value);
+    }
+  };
+  if (product.flushes) flush_sums();
   for (int k = 0; k < kDepth; ++k) {
     for (int i = 0; i < kSize; ++i) {
       for (int j = 0; j < kSize; ++j) d[i][j] = std::fma(a[k][i], b[k][j], d[i][j]);
     }
   }
+  if (product.flushes) flush_sums();
   for_each_row([&](auto& row, int reg, int first) {
     std::memcpy(&wave.v[product.d.reg + reg][first], row, sizeof(row));
   });
@@ -87,7 +94,7 @@ void Matrix(std::string_view names) {
                              o[2],
                              o[3].As(Type::kF32),
                              statement.generation(),
-                             statement.context.architecture.name == "gfx90a"};
+                             sizeof(T) == 2 && statement.context.architecture.name == "gfx90a"};
     return [product](Wave& wave) { Multiply<T, kSize, kDepth>(wave, product); };
   });
 }
