@@ -38,8 +38,16 @@ T Max(T a, T b) {
 
 template <class T>
 T Median(T a, T b, T c) {
-  if (a != a || b != b || c != c) return Min(Min(a, b), c);
   return Max(Min(a, b), Min(Max(a, b), c));
+}
+
+// The highest bit of the fraction tells a quiet NaN from a signaling one.
+template <class T>
+constexpr BitsOf<T> kQuietBit = BitsOf<T>{1} << (std::numeric_limits<T>::digits - 2);
+
+template <class T>
+T Quiet(T a) {
+  return a != a ? FromBits<T>(ToBits(a) | kQuietBit<T>) : a;
 }
 
 // The integer nearest to `value` toward zero; 0 for a NaN.

@@ -20,7 +20,7 @@ f16 TowardZero(f32 a) {
 void DefineConversions() {
   Vector("v_cvt_f32_i32 s_cvt_f32_i32", [](i32 a) -> f32 { return a; });
   Vector("v_cvt_f32_u32 s_cvt_f32_u32", [](u32 a) -> f32 { return a; });
-  Vector("v_cvt_f32_f16 s_cvt_f32_f16", [](f16 a) -> f32 { return a; });
+  Vector("v_cvt_f32_f16 s_cvt_f32_f16", [](f16 a) { return Quiet<f32>(a); });
   Vector("v_cvt_f32_bf16", [](bf16 a) -> f32 { return a; });
   Vector("v_cvt_f32_f64", [](f64 a) -> f32 { return a; });
   Vector("v_cvt_f32_ubyte0", [](u32 a) -> f32 { return u8(a); });

@@ -15,6 +15,42 @@ T Fma(T a, T b, T c) {
   }
 }
 
+template <class T>
+bool Signals(T a) {
+  return a != a && !(ToBits(a) & kQuietBit<T>);
+}
+
+// Before RDNA 4, a signaling NaN wins over a number. In RDNA 4's *_num forms it does not.
+template <class T, bool kNum>
+struct Extremes {
+  static T Settle(T a, T b, T chosen) {
+    return Quiet(kNum ? chosen : Signals(a) ? a : Signals(b) ? b : chosen);
+  }
+  static T Low(T a, T b) { return Settle(a, b, Min(a, b)); }
+  static T High(T a, T b) { return Settle(a, b, Max(a, b)); }
+  static T Middle(T a, T b, T c) {
+    return a != a || b != b || c != c ? Low(Low(a, b), c) : Median(a, b, c);
+  }
+};
+
+template <class T, bool kNum>
+void DefineExtremes() {
+  using E = Extremes<decltype(T() + T()), kNum>;
+  const auto names = [](std::string_view stem) {
+    const std::string name = Join(stem, kNum ? "_num_f" : "_f", kBits<T>);
+    return Join("v_", name, " s_", name);
+  };
+  Vector(names("min"), [](T a, T b) -> T { return E::Low(a, b); });
+  Vector(names("max"), [](T a, T b) -> T { return E::High(a, b); });
+  if constexpr (sizeof(T) < 8) {
+    Vector(names("min3"), [](T a, T b, T c) -> T { return E::Low(E::Low(a, b), c); });
+    Vector(names("max3"), [](T a, T b, T c) -> T { return E::High(E::High(a, b), c); });
+    Vector(names("med3"), [](T a, T b, T c) -> T { return E::Middle(a, b, c); });
+    Vector(names("minmax"), [](T a, T b, T c) -> T { return E::High(E::Low(a, b), c); });
+    Vector(names("maxmin"), [](T a, T b, T c) -> T { return E::Low(E::High(a, b), c); });
+  }
+}
+
 // IEEE 754-2019's minimum and maximum, which keep a NaN.
 template <class T>
 T Minimum(T a, T b) {
@@ -85,8 +121,8 @@ void DefineFloatsOf() {
   Vector(names({"subrev"}), [](T a, T b) -> T { return b - a; });
   Vector(names({"mul"}), [](T a, T b) -> T { return a * b; });
   Vector(names({"fma", "fmac", "fmaak", "fmamk"}), [](T a, T b, T c) { return Fma(a, b, c); });
-  Vector(names({"min"}), [](T a, T b) -> T { return Min<W>(a, b); });
-  Vector(names({"max"}), [](T a, T b) -> T { return Max<W>(a, b); });
+  DefineExtremes<T, false>();
+  DefineExtremes<T, true>();
   Vector(names({"minimum"}), [](T a, T b) -> T { return Minimum<W>(a, b); });
   Vector(names({"maximum"}), [](T a, T b) -> T { return Maximum<W>(a, b); });
   Vector(names({"trunc"}), [](T a) -> T { return std::trunc(W{a}); });
@@ -94,11 +130,6 @@ void DefineFloatsOf() {
   Vector(names({"ceil"}), [](T a) -> T { return std::ceil(W{a}); });
   Vector(names({"rndne"}), [](T a) -> T { return std::nearbyint(W{a}); });
   if constexpr (sizeof(T) < 8) {
-    Vector(names({"min3"}), [](T a, T b, T c) -> T { return Min<W>(Min<W>(a, b), c); });
-    Vector(names({"max3"}), [](T a, T b, T c) -> T { return Max<W>(Max<W>(a, b), c); });
-    Vector(names({"med3"}), [](T a, T b, T c) -> T { return Median<W>(a, b, c); });
-    Vector(names({"minmax"}), [](T a, T b, T c) -> T { return Max<W>(Min<W>(a, b), c); });
-    Vector(names({"maxmin"}), [](T a, T b, T c) -> T { return Min<W>(Max<W>(a, b), c); });
     Vector(names({"minimum3"}), [](T a, T b, T c) -> T { return Minimum<W>(Minimum<W>(a, b), c); });
     Vector(names({"maximum3"}), [](T a, T b, T c) -> T { return Maximum<W>(Maximum<W>(a, b), c); });
   }

@@ -84,8 +84,9 @@ f32 Dot2(u32 a, u32 b, f32 sum) {
 
 void DefinePacked() {
   for (const char* stem : {"add_f32", "mul_f32", "fma_f32"}) DefinePair(stem, Type::kF32);
-  for (const char* stem : {"add_f16", "mul_f16", "fma_f16", "fmac_f16", "min_f16", "max_f16",
-                           "minimum_f16", "maximum_f16", "minimum3_f16", "maximum3_f16"}) {
+  for (const char* stem :
+       {"add_f16", "mul_f16", "fma_f16", "fmac_f16", "min_f16", "max_f16", "min_num_f16",
+        "max_num_f16", "minimum_f16", "maximum_f16", "minimum3_f16", "maximum3_f16"}) {
     DefinePair(stem, Type::kF16);
   }
   for (const char* stem :

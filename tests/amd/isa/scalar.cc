@@ -192,7 +192,7 @@ void DefineScalars() {
   Scalar("s_pack_lh_b32_b16", [](u32 a, u32 b) { return (a & 0xffff) | (b & 0xffff0000); });
   Scalar("s_pack_hl_b32_b16", [](u32 a, u32 b) { return a >> 16 | b << 16; });
   Scalar("s_pack_hh_b32_b16", [](u32 a, u32 b) { return a >> 16 | (b & 0xffff0000); });
-  Scalar("s_cvt_hi_f32_f16", [](u32 a) -> f32 { return FromBits<f16>(a >> 16); });
+  Scalar("s_cvt_hi_f32_f16", [](u32 a) { return Quiet<f32>(FromBits<f16>(a >> 16)); });
   // Code has no address here; relocations are resolved to match.
   Define("s_getpc_b64", [](Statement& statement) -> Action {
     return [out = statement.operands.at(0)](Wave& wave) { out.SetUniform(wave, 0); };

@@ -97,7 +97,7 @@ Operand ParseOperand(std::string_view text, const Context& context) {
 std::string Canonical(std::string_view mnemonic) {
   for (const char* suffix : {"_dpp", "_sdwa", "_e32", "_e64"}) TakeSuffix(mnemonic, suffix);
   std::string name(mnemonic);
-  for (const std::string_view part : {"_dual_", "_nc_", "_num_"}) {
+  for (const std::string_view part : {"_dual_", "_nc_"}) {
     if (const size_t at = name.find(part); at != name.npos) name.erase(at, part.size() - 1);
   }
   return name;

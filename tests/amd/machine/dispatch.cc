@@ -49,12 +49,19 @@ std::vector<u8> KernargSegment(const Launch& launch) {
 }
 
 void RequireModelledModes(const Kernel& kernel) {
-  const std::pair<const char*, int> kModes[] = {
-      {"float_round_mode_32", 0},       {"float_round_mode_16_64", 0},
-      {"float_denorm_mode_32", 3},      {"float_denorm_mode_16_64", 3},
-      {"uses_dynamic_stack", 0},        {"user_sgpr_kernarg_preload_length", 0},
-      {"system_sgpr_workgroup_info", 0}};
-  for (const auto& [key, value] : kModes) {
+  // RDNA 4 has no IEEE or DX10 mode to turn on.
+  const int on = kernel.module->architecture.generation() < 12;
+  const std::pair<const char*, int> modes[] = {{"ieee_mode", on},
+                                               {"dx10_clamp", on},
+                                               {"fp16_overflow", 0},
+                                               {"float_round_mode_32", 0},
+                                               {"float_round_mode_16_64", 0},
+                                               {"float_denorm_mode_32", 3},
+                                               {"float_denorm_mode_16_64", 3},
+                                               {"uses_dynamic_stack", 0},
+                                               {"user_sgpr_kernarg_preload_length", 0},
+                                               {"system_sgpr_workgroup_info", 0}};
+  for (const auto& [key, value] : modes) {
     if (kernel.Directive(key) != value)
       Fail(kernel.name, ": only ", key, " ", value, " is modelled");
   }
