@@ -105,9 +105,10 @@ void DefineScalarLoad(std::string_view names, Format format) {
     TakeCachePolicy(statement);
     const i64 offset = statement.TakeInteger("offset");
     return [=, o = statement.operands](Wave& wave) {
-      const u64 address = o[1].Uniform(wave) + o[2].Uniform(wave) + offset;
-      // The hardware would drop the low bits, and so read other bytes than were meant.
-      if (address % std::min(format.bytes, 4)) Fail("misaligned scalar load");
+      const u64 base = o[1].Uniform(wave), index = o[2].Uniform(wave);
+      const u64 address = base + index + offset;
+      // The hardware would drop each term's low bits, and so read other bytes than were meant.
+      if ((base | index | offset) % std::min(format.bytes, 4)) Fail("misaligned scalar load");
       const Region& region = wave.memory->Require(address, format.bytes, false);
       if (wave.counters && region.counted) wave.counters->bytes_read += format.bytes;
       u32& first = wave.s[o[0].reg] = 0;

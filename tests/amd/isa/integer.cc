@@ -122,7 +122,9 @@ void DefineBits() {
   Vector("v_lshrrev_b64", [](u32 n, u64 a) { return a >> u64{n & 63}; });
   Vector("v_ashrrev_i64", [](u32 n, i64 a) { return a >> u64{n & 63}; });
   Vector("v_lshl_add_u32", [](u32 a, u32 n, u32 b) { return (a << (n & 31)) + b; });
-  Vector("v_lshl_add_u64", [](u64 a, u32 n, u64 b) { return (a << u64{n & 7}) + b; });
+  // Counts over 4 are not supported, and shift by nothing.
+  Vector("v_lshl_add_u64",
+         [](u64 a, u32 n, u64 b) { return ((n & 7) > 4 ? a : a << u64{n & 7}) + b; });
   Vector("v_add_lshl_u32", [](u32 a, u32 b, u32 n) { return (a + b) << (n & 31); });
   Vector("v_lshl_or_b32", [](u32 a, u32 n, u32 b) { return a << (n & 31) | b; });
   Vector("v_bfe_u32", [](u32 a, u32 at, u32 n) { return Field(a, at & 31, n & 31); });

@@ -80,6 +80,8 @@ void DefineAccess(std::string_view names, Format format, bool write, int stride 
       accesses.push_back(
           {write ? o[1 + i].reg : o[0].reg + i * format.bytes / 4, offset, format, banking});
     }
+    // A store to the same address twice keeps the first value.
+    if (write && stride && accesses[0].offset == accesses[1].offset) accesses.pop_back();
     return [accesses, write, address = o[!write].reg](Wave& wave) {
       const Row base = wave.v[address];  // A load may overwrite it.
       for (const Access& access : accesses) {
