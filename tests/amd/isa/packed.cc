@@ -72,14 +72,6 @@ Action DecodeMix(Statement& statement) {
   return Alone(DecodeVector(statement));
 }
 
-template <class T>
-f32 Dot2(u32 a, u32 b, f32 sum) {
-  const auto product = [&](int shift) {
-    return f64{FromBits<T>(a >> shift)} * f64{FromBits<T>(b >> shift)};
-  };
-  return product(0) + product(16) + sum;
-}
-
 }  // namespace
 
 void DefinePacked() {
@@ -97,10 +89,6 @@ void DefinePacked() {
   Define("v_pk_mov_b32", DecodeMove);
   Define("v_fma_mix_f32 v_fma_mixlo_f16 v_fma_mixhi_f16", DecodeMix);
   Vector("fma_f16_f32", [](f32 a, f32 b, f32 c) -> f16 { return std::fma(a, b, c); });
-  Vector("v_dot2_f32_f16 v_dot2c_f32_f16 v_dot2acc_f32_f16",
-         [](u32 a, u32 b, f32 c) { return Dot2<f16>(a, b, c); });
-  Vector("v_dot2_f32_bf16 v_dot2c_f32_bf16",
-         [](u32 a, u32 b, f32 c) { return Dot2<bf16>(a, b, c); });
 }
 
 }  // namespace amd

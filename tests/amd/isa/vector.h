@@ -52,7 +52,6 @@ struct VectorInstruction {
   Unused unused = Unused::kZero;
   bool writes_exec = false;
   bool clamp = false;
-  f32 scale = 1;
   std::shared_ptr<const Dpp> dpp;
 };
 

@@ -24,7 +24,7 @@ void AddImplicitOperands(Statement& statement, const VectorSemantics& semantics)
   const size_t wanted = (semantics.result != Type::kNone) + semantics.flag + semantics.source_count;
   if (name.starts_with("v_bitop3")) {
     operands.push_back(Operand::Constant(statement.TakeInteger("bitop3")));
-  } else if (Contains(name, "mac_") || Contains(name, "dot2c_") || Contains(name, "dot2acc_")) {
+  } else if (Contains(name, "mac_")) {
     operands.push_back(operands.at(0));
   } else if (operands.size() < wanted &&
              semantics.sources[semantics.source_count - 1] == Type::kMask) {
@@ -85,7 +85,6 @@ VectorInstruction DecodeVector(Statement& statement) {
   const Type result = semantics->result;
   if (result == Type::kF16 || result == Type::kF32 || result == Type::kF64) {
     instruction.clamp = statement.Take("clamp").has_value();
-    instruction.scale = f32(statement.TakeInteger("mul", 1)) / statement.TakeInteger("div", 1);
   } else if (statement.Take("clamp")) {
     // On integers it saturates, which needs a definition of its own.
     semantics = &Find(statement.mnemonic + "_clamp");

@@ -105,22 +105,21 @@ u64 Run(const Wave& wave, const VectorInstruction& instruction, LanesOut out) {
 }
 
 template <class T>
-void ScaleAndClamp(const VectorInstruction& instruction, Result& result, int lanes) {
+void Clamp(Result& result, int lanes) {
   const LanesOut out = {result.low.data(), result.high.data(), nullptr};
   for (int lane = 0; lane < lanes; ++lane) {
-    auto value = LaneValue<T>({out.low, out.high}, lane) * instruction.scale;
-    if (instruction.clamp) value = value > 1 ? 1 : value > 0 ? value : 0;
-    SetLane<T>(out, lane, value);
+    const auto value = +LaneValue<T>({out.low, out.high}, lane);
+    SetLane<T>(out, lane, value > 1 ? 1 : value > 0 ? value : 0);
   }
 }
 
 void Compute(const Wave& wave, const VectorInstruction& instruction, Result& result) {
   result.mask = Run(wave, instruction, {result.low.data(), result.high.data(), result.flag.data()});
-  if (!instruction.clamp && instruction.scale == 1) return;
+  if (!instruction.clamp) return;
   const Type type = instruction.out.type;
-  if (type == Type::kF16) ScaleAndClamp<f16>(instruction, result, wave.lanes);
-  if (type == Type::kF32) ScaleAndClamp<f32>(instruction, result, wave.lanes);
-  if (type == Type::kF64) ScaleAndClamp<f64>(instruction, result, wave.lanes);
+  if (type == Type::kF16) Clamp<f16>(result, wave.lanes);
+  if (type == Type::kF32) Clamp<f32>(result, wave.lanes);
+  if (type == Type::kF64) Clamp<f64>(result, wave.lanes);
 }
 
 void Commit(Wave& wave, const VectorInstruction& instruction, Result& result) {
@@ -158,7 +157,7 @@ void Merge(Row& __restrict to, const Row& __restrict from, u64 mask) {
 Action Alone(const VectorInstruction& instruction) {
   const Operand& out = instruction.out;
   const bool plain = out.is_vector() && out.width == 32 && !instruction.semantics->flag &&
-                     !instruction.clamp && instruction.scale == 1 && !instruction.dpp;
+                     !instruction.clamp && !instruction.dpp;
   return [instruction, plain](Wave& wave) {
     if (plain && wave.exec() == wave.all()) {
       Row* rows = &wave.v[instruction.out.reg];
