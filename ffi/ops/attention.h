@@ -50,7 +50,8 @@ template <class T>
 JAX_DEVOPS_INLINE void StoreLse(T* lse, int64_t queries, T peak, T log_total) {
   const T rounded = peak + log_total;
   lse[0] = rounded;
-  lse[queries] = (peak - rounded) + log_total;
+  // A row that sees no key has lost nothing; a NaN here would trip jax_debug_nans.
+  lse[queries] = rounded > -T(__builtin_inff()) ? (peak - rounded) + log_total : T(0);
 }
 
 // (the same operands, dout, lse, delta) -> (dq, dk, dv[, dbias]). More attributes: has_dbias.

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_devops.core.arrays import with_rank
@@ -121,8 +121,8 @@ def dot_product_attention(
         )
 
     for name, x in (("query", q), ("key", k), ("value", v)):
-        check.rank(name, x, 3, 4)
-    unbatched = q.ndim == 3
+        check.rank(name, x, 2, 3, 4)
+    added = range(4 - q.ndim)
     q, k, v = (with_rank(x, 4) for x in (q, k, v))
     optional = {"bias": bias, "mask": mask}
     if mask is not None:
@@ -148,7 +148,7 @@ def dot_product_attention(
             check, "query_seq_lengths", query_seq_lengths, q.shape[0]
         )
         out = jnp.where(real[..., None, None], out, 0)
-    return out[0] if unbatched else out
+    return lax.squeeze(out, added)
 
 
 def _flax_original(

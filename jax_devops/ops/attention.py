@@ -163,7 +163,7 @@ def attention(
     batch = _batch_shape(check, q, k, v, grouped)
     optional = {}
     if bias is not None:
-        optional["bias"] = check.beside("bias", bias, "q", q.dtype, or_float32=True)
+        optional["bias"] = check.to_be_widened("bias", bias, "q", q.dtype, or_float32=True)
     if mask is not None:
         optional["mask"] = check.array("mask", mask)
         check.dtype("mask", optional["mask"].dtype, BOOL)

@@ -119,7 +119,7 @@ def _launch_grad(launch: Launch, *operands: Array, form: Form, has_dbias: bool) 
     if "bias" in form.present:
         # The kernel's probabilities are too large by exp(lost), and it is linear in each row of
         # dout.
-        factor = jnp.where(jnp.isfinite(lost), jnp.exp(-lost), 1)
+        factor = jnp.exp(-lost)
         dout = (widen(dout) * jnp.moveaxis(factor, -1, form.sequence_axis + 1)[..., None]).astype(
             dout.dtype
         )

@@ -61,7 +61,8 @@ class Plain:
         total = jnp.where(blind, 1, jnp.sum(weights, -1, keepdims=True))
         self.p = weights / total
         self.lse = (peak + jnp.log(total))[..., 0]
-        self.lost = (peak[..., 0] - self.lse) + jnp.log(total[..., 0])
+        rounding = jnp.where(blind[..., 0], 0, peak[..., 0]) - jnp.where(blind[..., 0], 0, self.lse)
+        self.lost = rounding + jnp.log(total[..., 0])
 
     def _rows(self, x: Array) -> Array:
         return jnp.moveaxis(widen(x), self.form.sequence_axis, -2)

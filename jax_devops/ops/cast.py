@@ -60,7 +60,7 @@ def _target_dtype(check: Checks, dtype: Any) -> np.dtype:
         if dtype is None or isinstance(dtype, (jax.Array, np.ndarray)):
             raise TypeError
         asked = jnp.dtype(dtype)
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):
         raise check.wrong_kind("dtype", "a dtype", dtype) from None
     if not _CASTABLE.accepts(asked):
         raise TypeError(f"cast: dtype must be {_CASTABLE.text}, got {asked}")

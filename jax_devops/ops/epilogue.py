@@ -18,6 +18,8 @@ from jax_devops.core.op import Op
 
 # The index of each is its value in the FFI attribute.
 ACTIVATIONS = (None, "relu", "gelu")
+# Beyond this, gelu is 0 or x even in float64. Its formula would give NaN where float16 overflowed.
+_GELU_FLAT = 30
 
 
 def activate(z: Array, activation: str | None) -> Array:
@@ -41,8 +43,9 @@ def define_jvp(op: Op, before_activation: Callable[..., Tangent]) -> None:
         if activation == "gelu" and dz is not None:
             # Its slope does not follow from its result, so it is left out of the kernel.
             z = op(*operands, activation=None, **params)
-            y, slope = jax.jvp(jax.nn.gelu, (widen(z),), (jnp.ones_like(widen(z)),))
-            return y.astype(z.dtype), widen(dz) * slope
+            near = jnp.clip(widen(z), -_GELU_FLAT, _GELU_FLAT)
+            y, slope = jax.jvp(jax.nn.gelu, (near,), (jnp.ones_like(near),))
+            return jnp.where(z > _GELU_FLAT, z, y.astype(z.dtype)), widen(dz) * slope
         y = op(*operands, activation=activation, **params)
         return y, jnp.where(y > 0, widen(dz), 0) if activation and dz is not None else dz
 

@@ -56,8 +56,9 @@ def test_dot_product_attention(key_heads, options):
     assert_all_close(jax.jit(ours.with_gradients)(*operands), original.expected(*operands))
 
 
-def test_no_batch_axis():
-    x = X.reshape(5, 2, 8)
+@pytest.mark.parametrize("shape", [(5, 2, 8), (10, 8)])
+def test_no_batch_axis(shape):
+    x = X.reshape(shape)
     assert_all_close(jd.nn.dot_product_attention(x, x, x), jax.nn.dot_product_attention(x, x, x))
 
 

@@ -29,3 +29,21 @@ def test_a_hidden_row_is_uniform_in_its_gradient_too(device, queries, hidden):
 
     found = jax.jit(jax.grad(total))(jnp.asarray(v))
     np.testing.assert_allclose(found, np.full(v.shape, queries / 50), rtol=1e-5)
+
+
+def test_a_weakly_typed_bias_is_not_rounded_to_float16():
+    x, v = jnp.zeros((2, 8), jnp.float16), jnp.array([[1], [2]], jnp.float16)
+    bias = jnp.where(np.array([False, True]), 1e5, 0.0)
+    assert jd.attention(x, x, v, bias=bias).tolist() == [[2], [2]]
+
+
+def test_a_masked_row_leaves_no_nan_in_what_the_gradient_keeps():
+    x, mask = jnp.ones((2, 8)), np.array([[True], [False]])
+    for backend in ("cpu", "xla"):
+        with jax.debug_nans(True):
+            dv = jax.grad(
+                lambda v, name=backend: jd.attention(
+                    x, x, v, bias=x[0, :2], mask=mask, backend=name
+                ).sum()
+            )(x)
+        np.testing.assert_allclose(dv, np.full((2, 8), 0.5), rtol=1e-6)

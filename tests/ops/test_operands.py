@@ -94,3 +94,15 @@ def test_strict_promotion_rules_change_nothing(call, backend):
         with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
             found = jax.jit(call.with_gradients)(*operands)
     jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def test_gelu_of_a_sum_that_overflows_float16_keeps_its_value_under_grad():
+    a, b = jnp.full((1, 2), 300, jnp.float16), jnp.array([[-300, 1], [-300, 1]], jnp.float16)
+    y, pull_back = jax.vjp(lambda a: jd.gemm(a, b, activation="gelu"), a)
+    assert y.tolist() == [[0, 600]]
+    assert pull_back(jnp.ones_like(y))[0].tolist() == [[1, 1]]
+
+
+def test_a_malformed_dtype_is_named():
+    with pytest.raises(TypeError, match="cast: dtype must be a dtype, got str"):
+        jd.cast(1.0, "f4,(")

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "gpu/device/vendor.h"
-#include "ops/activation.h"
 
 namespace jax_devops::gpu {
 
@@ -114,12 +113,6 @@ JAX_DEVOPS_DEVICE T Gelu(T x) {
   } else {
     return x / divisor;
   }
-}
-
-template <class T>
-JAX_DEVOPS_DEVICE T Activate(T x, ops::Activation activation) {
-  if (activation == ops::Activation::kGelu) return Gelu(x);
-  return activation == ops::Activation::kRelu ? Relu(x) : x;
 }
 
 }  // namespace jax_devops::gpu

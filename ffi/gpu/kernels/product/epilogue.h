@@ -4,6 +4,7 @@
 #pragma once
 
 #include "gpu/kernels/product/main_loop.h"
+#include "ops/activation.h"
 
 namespace jax_devops::gpu::product {
 
