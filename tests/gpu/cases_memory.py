@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tests.gpu.case import Case, Lazy, integers, normal
 
 import jax_devops as jd
+from tests.gpu.case import Case, Lazy, integers, normal
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 # Two blocks of packs for most dtypes, and a tail.
