@@ -49,7 +49,7 @@ def main() -> None:
     except jd.BackendError as error:
         raise SystemExit(str(error)) from None
     plain, plain_ms = run(gpt2.PLAIN)
-    print(tokenizer.decode_tokens(prompt + ours))
+    print(tokenizer.decode(prompt + ours))
     print(timing.describe_backend())
     print(f"jax_devops {our_ms:.0f} ms, plain JAX {plain_ms:.0f} ms")
     print(f"tokens equal plain JAX's: {ours == plain}")

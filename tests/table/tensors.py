@@ -63,6 +63,9 @@ def normal(*shape, scale=1.0, mean=0.0):
         if dtype.name == "bool":
             return rng.random(shape) < 0.5
         values = rng.normal(mean, scale, shape)
+        if dtype.name == "float16":
+            # A back end may flush subnormals, as gfx90a's matrix instructions do.
+            values = np.where(np.abs(values) < np.finfo(dtype).smallest_normal, 0, values)
         return values + 1j * rng.normal(mean, scale, shape) if dtype.name in COMPLEX else values
 
     return Tensor(shape, fill, "" if (scale, mean) == (1, 0) else f"{mean:g}+-{scale:g}")

@@ -157,10 +157,14 @@ JAX_DEVOPS_DEVICE void DepthwiseGrad(const DepthwiseGradParams& p) {
   }
 }
 
-#define JAX_DEVOPS_KERNELS(T)                                                                \
-  JAX_DEVOPS_KERNEL(kThreads) depthwise_##T(const DepthwiseParams p) { Depthwise<T, 1>(p); } \
-  JAX_DEVOPS_KERNEL(kThreads) depthwise_grad_##T(const DepthwiseGradParams p) {              \
-    DepthwiseGrad<T>(p);                                                                     \
+// Told nothing about blocks per compute unit, ptxas spills float64 to fit one more.
+#define JAX_DEVOPS_KERNELS(T)                                                   \
+  JAX_DEVOPS_KERNEL_FITTING(kThreads, sizeof(T) == 8 ? 2 : 1)                   \
+  depthwise_##T(const DepthwiseParams p) {                                      \
+    Depthwise<T, 1>(p);                                                         \
+  }                                                                             \
+  JAX_DEVOPS_KERNEL(kThreads) depthwise_grad_##T(const DepthwiseGradParams p) { \
+    DepthwiseGrad<T>(p);                                                        \
   }
 JAX_DEVOPS_FOR_EACH_FLOAT(JAX_DEVOPS_KERNELS)
 
