@@ -119,12 +119,12 @@ def _gradient_row(op: str) -> list[str]:
 
 
 def _verification() -> list[list[str]]:
-    cuda = "No: compiled, and accepted by `ptxas`"
+    cuda = "On an H200, where `jax-devops check` has yet to pass as a whole"
     if BACKENDS["cuda"].is_default:  # It becomes so only after passing on a GPU.
         cuda = "Yes: `jax-devops check` on an H200"
     return [
         ["Back end", "Run on hardware", "The test suite runs"],
-        ["`cpu`", "Yes", "each instruction set that the machine has"],
+        ["`cpu`", "AVX2 and SSE2", "each instruction set that the machine has"],
         ["`hip`", "No", "the kernels' assembly, on an emulator of each architecture"],
         ["`cuda`", cuda, "on an NVIDIA GPU, if JAX has one"],
         ["`ascend`", "No", "our host code, against a stand-in for each chip's CANN"],

@@ -160,9 +160,7 @@ JAX_DEVOPS_DEVICE void DepthwiseGrad(const DepthwiseGradParams& p) {
 // Told nothing about blocks per compute unit, ptxas spills float64 to fit one more.
 #define JAX_DEVOPS_KERNELS(T)                                                   \
   JAX_DEVOPS_KERNEL_FITTING(kThreads, sizeof(T) == 8 ? 2 : 1)                   \
-  depthwise_##T(const DepthwiseParams p) {                                      \
-    Depthwise<T, 1>(p);                                                         \
-  }                                                                             \
+  depthwise_##T(const DepthwiseParams p) { Depthwise<T, 1>(p); }                \
   JAX_DEVOPS_KERNEL(kThreads) depthwise_grad_##T(const DepthwiseGradParams p) { \
     DepthwiseGrad<T>(p);                                                        \
   }
