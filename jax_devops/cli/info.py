@@ -63,5 +63,6 @@ def render(report: dict[str, Any]) -> str:
     lines.append("Back ends")
     for name, state in report["backends"].items():
         status = "available" if state["available"] else f"unavailable: {state['reason']}"
-        lines += [f"  {name}: {status}", *_listing(state["facts"], "    ")]
+        facts = {key: fact for key, fact in state["facts"].items() if fact != state["reason"]}
+        lines += [f"  {name}: {status}", *_listing(facts, "    ")]
     return "\n".join(lines)
