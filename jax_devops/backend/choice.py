@@ -44,8 +44,11 @@ class Choice:
 class Status:
     """Whether a back end can run here. It is true if so; otherwise `reason` says why not."""
 
-    available: bool
-    reason: str | None = None
+    reason: str | None
+
+    @property
+    def available(self) -> bool:
+        return self.reason is None
 
     def __bool__(self) -> bool:
         return self.available
@@ -80,5 +83,4 @@ def use_backend(name: str) -> AbstractContextManager[None]:
 
 def backends() -> dict[str, Status]:
     """Maps the name of each back end to whether it can run here and, if not, why."""
-    reasons = {name: backend.unavailable() for name, backend in BACKENDS.items()}
-    return {name: Status(reason is None, reason) for name, reason in reasons.items()}
+    return {name: Status(backend.unavailable()) for name, backend in BACKENDS.items()}

@@ -9,7 +9,7 @@ import jaxlib
 import numpy as np
 
 from jax_devops import __version__, _native
-from jax_devops.backend.choice import BACKENDS
+from jax_devops.backend.choice import BACKENDS, backends
 
 
 def processor() -> str:
@@ -33,7 +33,7 @@ def describe_device(backend: str) -> str:
 
 
 def collect() -> dict[str, Any]:
-    reasons = {name: backend.unavailable() for name, backend in BACKENDS.items()}
+    statuses = backends()
     return {
         "versions": {
             "jax-devops": __version__,
@@ -46,8 +46,12 @@ def collect() -> dict[str, Any]:
         "machine": {"system": platform.platform(), "processor": processor()},
         "devices": {str(device): device.device_kind for device in jax.devices()},
         "backends": {
-            name: {"available": not reason, "reason": reason, "facts": BACKENDS[name].facts()}
-            for name, reason in reasons.items()
+            name: {
+                "available": status.available,
+                "reason": status.reason,
+                "facts": BACKENDS[name].facts(),
+            }
+            for name, status in statuses.items()
         },
     }
 

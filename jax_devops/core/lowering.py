@@ -18,6 +18,7 @@ from jax_devops.backend.base import XLA, Backend, BackendError, KernelCall
 from jax_devops.backend.choice import Choice
 from jax_devops.backend.targets import HANDLERS, target_name
 from jax_devops.core import sharding
+from jax_devops.core.dtypes import from_storage, to_storage
 
 if TYPE_CHECKING:
     from jax_devops.core.op import Op
@@ -84,6 +85,13 @@ class Launch:
 def launch_as_is(launch: Launch, *operands: Array, **params: Any) -> Any:
     """For a target whose operands and attributes are the primitive's."""
     return launch(*operands, **params)
+
+
+def launch_as_storage(launch: Launch, *operands: Array, **attributes: Any) -> Array:
+    """For a kernel that only moves elements, whose dtype the handlers need not know."""
+    stored = [to_storage(x) for x in operands]
+    result = jax.ShapeDtypeStruct(launch.results[0].shape, stored[0].dtype)
+    return from_storage(launch(*stored, results=[result], **attributes), operands[0].dtype)
 
 
 def _run_kernel(op: Op, backend: Backend, params: dict[str, Any], *operands: Array) -> list[Array]:

@@ -12,14 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_devops.core import derivatives
 from jax_devops.core.checks import Checks
-from jax_devops.core.dtypes import (
-    FLOAT_NAMES,
-    FLOATS,
-    INTEGER_NAMES,
-    among,
-    compute_dtype,
-    widen,
-)
+from jax_devops.core.dtypes import FLOAT_NAMES, FLOATS, INTEGER_NAMES, among, compute_dtype, widen
 from jax_devops.core.op import Op
 from jax_devops.core.signature import elementwise
 

@@ -12,16 +12,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_devops.backend.choice import Choice
-from jax_devops.core.arrays import (
-    staged,
-    with_rank,
-)
+from jax_devops.core.arrays import staged, with_rank
 from jax_devops.core.checks import Checks, Real, Shape
-from jax_devops.core.dtypes import (
-    BOOL,
-    FLOATS,
-    INTEGERS,
-)
+from jax_devops.core.dtypes import BOOL, FLOATS, INTEGERS
 from jax_devops.ops.attention_ops import attention_op
 from jax_devops.ops.attention_plain import OPTIONAL, Form
 

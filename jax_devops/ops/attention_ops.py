@@ -9,14 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_devops.core import derivatives
-from jax_devops.core.arrays import (
-    sum_axes,
-)
+from jax_devops.core.arrays import sum_axes
 from jax_devops.core.derivatives import Tangent
-from jax_devops.core.dtypes import (
-    compute_dtype,
-    widen,
-)
+from jax_devops.core.dtypes import compute_dtype, widen
 from jax_devops.core.lowering import Launch
 from jax_devops.core.op import Op
 from jax_devops.core.signature import Labels, Signature, batch_labels, with_label

@@ -10,9 +10,7 @@ from jax import Array, lax
 from jax_devops.core import derivatives
 from jax_devops.core.arrays import with_rank
 from jax_devops.core.derivatives import Tangent
-from jax_devops.core.dtypes import (
-    widen,
-)
+from jax_devops.core.dtypes import widen
 
 OPTIONAL = ("bias", "mask", "q_offset", "kv_length")
 

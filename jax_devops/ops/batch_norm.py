@@ -12,14 +12,9 @@ from jax.typing import ArrayLike
 
 from jax_devops.backend.choice import Choice
 from jax_devops.core import derivatives
-from jax_devops.core.arrays import (
-    staged,
-)
+from jax_devops.core.arrays import staged
 from jax_devops.core.checks import Checks
-from jax_devops.core.dtypes import (
-    FLOATS,
-    widen,
-)
+from jax_devops.core.dtypes import FLOATS, widen
 from jax_devops.core.op import Op
 from jax_devops.core.signature import Signature, batch_labels, with_label
 

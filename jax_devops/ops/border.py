@@ -13,18 +13,10 @@ from jax.typing import ArrayLike
 
 from jax_devops.backend.choice import Choice
 from jax_devops.core import derivatives
-from jax_devops.core.arrays import (
-    apply_transposed,
-    per_example,
-    staged,
-)
+from jax_devops.core.arrays import apply_transposed, per_example, staged
 from jax_devops.core.checks import Checks, Shape
 from jax_devops.core.derivatives import Tangent
-from jax_devops.core.dtypes import (
-    FLOATS,
-    compute_dtype,
-    widen,
-)
+from jax_devops.core.dtypes import FLOATS, compute_dtype, widen
 from jax_devops.core.lowering import Launch
 from jax_devops.core.op import Op
 from jax_devops.core.signature import Labels, Signature, batch_labels

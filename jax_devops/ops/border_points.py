@@ -7,9 +7,7 @@ import numpy as np
 from jax import Array
 
 from jax_devops.core.arrays import with_rank
-from jax_devops.core.dtypes import (
-    widen,
-)
+from jax_devops.core.dtypes import widen
 
 
 def _positions(boxes: Array, steps: Array, pool_size: int) -> tuple[Array, Array]:

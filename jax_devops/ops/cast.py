@@ -15,12 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_devops.core import derivatives
 from jax_devops.core.checks import Checks
 from jax_devops.core.derivatives import Tangent
-from jax_devops.core.dtypes import (
-    FLOAT_NAMES,
-    FLOATS,
-    INTEGER_NAMES,
-    among,
-)
+from jax_devops.core.dtypes import FLOAT_NAMES, FLOATS, INTEGER_NAMES, among
 from jax_devops.core.lowering import Launch
 from jax_devops.core.op import Op
 from jax_devops.core.signature import Signature, batch_labels

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -13,12 +12,8 @@ from jax.typing import ArrayLike
 from jax_devops.core import derivatives
 from jax_devops.core.checks import Checks
 from jax_devops.core.derivatives import Tangent, is_linear
-from jax_devops.core.dtypes import (
-    ALL,
-    from_storage,
-    to_storage,
-)
-from jax_devops.core.lowering import Launch
+from jax_devops.core.dtypes import ALL
+from jax_devops.core.lowering import launch_as_storage
 from jax_devops.core.op import Op
 from jax_devops.core.signature import Signature, batch_labels, with_label
 
@@ -40,13 +35,7 @@ def _definition(*parts: Array, axis: int) -> Array:
     )
 
 
-def _launch(launch: Launch, *parts: Array, axis: int) -> Array:
-    stored = [to_storage(part) for part in parts]
-    result = jax.ShapeDtypeStruct(launch.results[0].shape, stored[0].dtype)
-    return from_storage(launch(*stored, results=[result], axis=axis), parts[0].dtype)
-
-
-concat_op = Op("concat", _signature, _definition, _launch)
+concat_op = Op("concat", _signature, _definition, launch_as_storage)
 
 
 @derivatives.jvp(concat_op)

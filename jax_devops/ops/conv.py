@@ -23,11 +23,7 @@ from jax_devops.core.arrays import (
 )
 from jax_devops.core.checks import Checks, Shape
 from jax_devops.core.derivatives import Tangent, is_linear
-from jax_devops.core.dtypes import (
-    FLOATS,
-    exact_product,
-    widen,
-)
+from jax_devops.core.dtypes import FLOATS, exact_product, widen
 from jax_devops.core.lowering import Launch
 from jax_devops.core.op import Op
 from jax_devops.core.signature import Labels, Signature, batch_labels, with_label
@@ -50,6 +46,11 @@ class Geometry(NamedTuple):
         if self.channels_last:
             return ("n", "H", "W", "C"), ("Kh", "Kw", "Cg", "O"), ("n", "Oh", "Ow", "O")
         return ("n", "C", "H", "W"), ("O", "Cg", "Kh", "Kw"), ("n", "O", "Oh", "Ow")
+
+    @property
+    def bias_spread(self) -> tuple[int, ...]:
+        """The axes of y that the bias is repeated along."""
+        return (-4, -3, -2) if self.channels_last else (-4, -2, -1)
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -125,7 +126,7 @@ def _weight_grad_signature(
 
 def _like_y(addends: Sequence[Any], geometry: Geometry, has_bias: bool) -> list[Tangent]:
     """The bias and the residual, ready to be added to y. Either may be None."""
-    spread = (-4, -3, -2) if geometry.channels_last else (-4, -2, -1)
+    spread = geometry.bias_spread
     return [
         None
         if x is None
@@ -216,7 +217,7 @@ def _conv_transpose(
     elif is_linear(w):
         partial, summed = shared_axes(w.aval, x, dy, 4)
         dw = weight_grad_op(x, partial, summed=summed, **params)
-    spread = (-4, -3, -2) if params["geometry"].channels_last else (-4, -2, -1)
+    spread = params["geometry"].bias_spread
     return [
         dx,
         dw,

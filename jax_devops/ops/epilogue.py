@@ -11,9 +11,7 @@ from jax import Array
 
 from jax_devops.core import derivatives
 from jax_devops.core.derivatives import Tangent
-from jax_devops.core.dtypes import (
-    widen,
-)
+from jax_devops.core.dtypes import widen
 from jax_devops.core.op import Op
 
 # The index of each is its value in the FFI attribute.

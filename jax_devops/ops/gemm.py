@@ -12,19 +12,10 @@ from jax.typing import ArrayLike
 
 from jax_devops.backend.choice import Choice
 from jax_devops.core import derivatives
-from jax_devops.core.arrays import (
-    merge_axes,
-    shared_axes,
-    staged,
-    with_rank,
-)
+from jax_devops.core.arrays import merge_axes, shared_axes, staged, with_rank
 from jax_devops.core.checks import Checks
 from jax_devops.core.derivatives import Tangent, is_linear
-from jax_devops.core.dtypes import (
-    FLOATS,
-    exact_product,
-    widen,
-)
+from jax_devops.core.dtypes import FLOATS, exact_product, widen
 from jax_devops.core.lowering import Launch
 from jax_devops.core.op import Op
 from jax_devops.core.signature import Signature, batch_labels, with_label

@@ -6,25 +6,16 @@ import functools
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_devops.core import derivatives
-from jax_devops.core.arrays import (
-    apply_transposed,
-)
+from jax_devops.core.arrays import apply_transposed
 from jax_devops.core.checks import Checks, Shape
 from jax_devops.core.derivatives import Tangent
-from jax_devops.core.dtypes import (
-    ALL,
-    FLOATS,
-    from_storage,
-    to_storage,
-    widen,
-)
-from jax_devops.core.lowering import Launch
+from jax_devops.core.dtypes import ALL, FLOATS, widen
+from jax_devops.core.lowering import Launch, launch_as_storage
 from jax_devops.core.op import Op
 from jax_devops.core.signature import Signature, batch_labels
 from jax_devops.ops.window import Padding, Pair, Window, check_window
@@ -74,11 +65,7 @@ def _col2im(columns: Array, **params: Any) -> Array:
 
 
 def _launch(launch: Launch, x: Array, *, image: Shape, kernel_size: Shape, window: Window) -> Array:
-    stored = to_storage(x)
-    result = jax.ShapeDtypeStruct(launch.results[0].shape, stored.dtype)
-    return from_storage(
-        launch(stored, results=[result], kernel_size=kernel_size, **window._asdict()), x.dtype
-    )
+    return launch_as_storage(launch, x, kernel_size=kernel_size, **window._asdict())
 
 
 im2col_op = Op("im2col", _im2col_signature, _im2col, _launch)
