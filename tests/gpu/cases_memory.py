@@ -137,7 +137,9 @@ def _moves():
         tol=0,
     )
     images = [(dtype, (5, 7)) for dtype in dtypes] + [(dtype, (4, 12)) for dtype in dtypes[:4]]
-    images += [(dtype, (6, 6)) for dtype in dtypes[:2]]
+    images += [(dtype, (6, 6)) for dtype in dtypes[:2]] + [
+        (dtype, (11, 13)) for dtype in dtypes[1:3]
+    ]
     unfold = op(jd.im2col, 3, padding=1)
     calls = [(unfold, small((2, 3, *size), dtype)) for dtype, size in images]
     yield together("im2col", *calls, tol=0)
@@ -154,6 +156,7 @@ CASES = [
     *_moves(),
     _softmax("inner-slabs", "float32", (90, 21, 3)),
     _softmax("long-row", "float32", (1, 50257)),
+    _softmax("kept-rows", "float32", (9, 9001)),
     _softmax("cut-row", "float32", (1, 100003)),
     _softmax("cut-columns", "float32", (1, 5000, 9)),
 ]

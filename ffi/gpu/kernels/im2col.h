@@ -7,6 +7,10 @@ namespace jax_devops::gpu {
 
 inline constexpr int kColumnsThreads = 256;
 
+// Where planes are not aligned for wide stores, a thread's positions lie `packs` apart. That keeps
+// this many loads in flight, while neighbouring threads still store neighbouring elements.
+inline constexpr int kApartPositions = 8;
+
 // A plane is one channel of one image. A thread takes one pack of output positions in one plane,
 // through a run of `taps` taps.
 struct Im2colParams {
@@ -15,6 +19,7 @@ struct Im2colParams {
   void* columns;
   ops::Window window;
   int64_t threads, taps;
+  int64_t rows_apart, columns_apart;  // `packs`, in whole rows of the output and the rest.
   WideDivisor packs, tap_runs, output_width, kernel_width;
 };
 

@@ -7,15 +7,16 @@ namespace jax_devops::gpu {
 
 // Index is unsigned and holds any place in a padded plane, so that one comparison finds the padding
 // on both sides. Going through the taps in one thread lets the cache serve all but the first.
-template <class W, int N, class Index>
+template <class W, int N, class Index, bool kApart>
 JAX_DEVOPS_DEVICE void Im2col(const Im2colParams& p) {
   int64_t plane = BlockIndex(p.grid) * kColumnsThreads + ThreadIndex();
   if (plane >= p.threads) return;
   const auto [h, w] = p.window;
-  const int64_t position = p.packs.Peel(plane) * N, first_tap = p.tap_runs.Peel(plane) * p.taps;
+  const int64_t position = p.packs.Peel(plane) * (kApart ? 1 : N),
+                first_tap = p.tap_runs.Peel(plane) * p.taps;
   const int64_t kernel_size = h.kernel * w.kernel, positions = h.output * w.output;
 
-  Index ys[N], xs[N], places[N];
+  Index ys[N], xs[N], places[N], distances[N];
   int64_t output_row = position;
   Index column = p.output_width.Peel(output_row), row = output_row;
 #pragma unroll
@@ -23,7 +24,17 @@ JAX_DEVOPS_DEVICE void Im2col(const Im2colParams& p) {
     ys[i] = row * Index(h.stride) - Index(h.pad);
     xs[i] = column * Index(w.stride) - Index(w.pad);
     places[i] = ys[i] * Index(w.input) + xs[i];
-    if (++column == Index(w.output)) column = 0, ++row;
+    if constexpr (kApart) {
+      // Past the last position, moving it again is cheaper than a branch.
+      distances[i] = i * Index(p.packs.value);
+      if (position + distances[i] >= positions) {
+        ys[i] = ys[0], xs[i] = xs[0], places[i] = places[0], distances[i] = 0;
+      }
+      row += Index(p.rows_apart), column += Index(p.columns_apart);
+    } else {
+      ++column;
+    }
+    if (column >= Index(w.output)) column -= Index(w.output), ++row;
   }
 
   const W* image = static_cast<const W*>(p.x) + plane * h.input * w.input;
@@ -39,18 +50,24 @@ JAX_DEVOPS_DEVICE void Im2col(const Im2colParams& p) {
       if (ys[i] + dy < Index(h.input) && xs[i] + dx < Index(w.input))
         pack[i] = image[places[i] + shift];
     }
-    StorePack(out, pack);
+    if constexpr (kApart) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) out[distances[i]] = pack[i];
+    } else {
+      StorePack(out, pack);
+    }
     dx += Index(w.dilation);
     if (dx == Index(w.kernel * w.dilation)) dx = 0, dy += Index(h.dilation);
   }
 }
 
-#define JAX_DEVOPS_IM2COL(name, bytes, N, Index)                           \
+#define JAX_DEVOPS_IM2COL(name, bytes, N, Index, apart)                    \
   JAX_DEVOPS_KERNEL(kColumnsThreads) im2col_##name(const Im2colParams p) { \
-    Im2col<Word<bytes>, N, Index>(p);                                      \
+    Im2col<Word<bytes>, N, Index, apart>(p);                               \
   }
-#define JAX_DEVOPS_PACKED(bytes, N) JAX_DEVOPS_IM2COL(bytes##x##N, bytes, N, u32)
-#define JAX_DEVOPS_GENERAL(bytes) JAX_DEVOPS_IM2COL(bytes, bytes, 1, u64)
+#define JAX_DEVOPS_PACKED(bytes, N) JAX_DEVOPS_IM2COL(bytes##x##N, bytes, N, u32, false)
+#define JAX_DEVOPS_APART(bytes) JAX_DEVOPS_IM2COL(bytes##_apart, bytes, kApartPositions, u32, true)
+#define JAX_DEVOPS_GENERAL(bytes) JAX_DEVOPS_IM2COL(bytes, bytes, 1, u64, false)
 JAX_DEVOPS_FOR_EACH_SIZE(JAX_DEVOPS_GENERAL)
 JAX_DEVOPS_PACKED(1, 16)
 JAX_DEVOPS_PACKED(1, 4)
@@ -58,6 +75,8 @@ JAX_DEVOPS_PACKED(2, 8)
 JAX_DEVOPS_PACKED(2, 4)
 JAX_DEVOPS_PACKED(4, 4)
 JAX_DEVOPS_PACKED(8, 2)
+JAX_DEVOPS_APART(2)
+JAX_DEVOPS_APART(4)
 
 struct Meeting {
   int64_t tap, output;

@@ -14,6 +14,8 @@ namespace {
 constexpr int kThreadsPerUnit = 2048;
 // Longer runs save nothing more, and a kernel counts them in 32 bits.
 constexpr int kMostTaps = 64;
+// With fewer positions, a wave's stores would be scattered over many planes.
+constexpr int kLeastApart = 16 * kApartPositions;
 
 // Whether all places in a padded plane, and the steps just past it, fit 31 bits.
 bool IsSmall(const ops::Window& window) {
@@ -61,13 +63,17 @@ Col2imParams::Axis Prepare(const ops::WindowAxis& axis) {
 void Run(const ops::Im2col& op, const Stream& stream) {
   const auto& [h, w] = op.window;
   const int pack_size = PackSize(op);
-  const int64_t packs = h.output * w.output / pack_size,
+  const int bytes = SizeOf(op.dtype);
+  const int64_t positions = h.output * w.output;
+  const bool apart = pack_size == 1 && (bytes == 2 || bytes == 4) && IsSmall(op.window) &&
+                     positions >= kLeastApart && positions < INT32_MAX;
+  const int64_t packs = CeilDiv(positions, apart ? kApartPositions : pack_size),
                 all_packs = op.images * op.channels * packs;
   const int64_t kernel_size = h.kernel * w.kernel;
   const int64_t wanted_runs = CeilDiv(DeviceOf(stream).compute_units * kThreadsPerUnit, all_packs);
   const int64_t taps = Min<int64_t>(CeilDiv(kernel_size, wanted_runs), kMostTaps),
                 runs = CeilDiv(kernel_size, taps);
-  std::string name = "im2col_" + std::to_string(SizeOf(op.dtype));
+  std::string name = "im2col_" + std::to_string(bytes) + (apart ? "_apart" : "");
   if (pack_size > 1) name.append("x").append(std::to_string(pack_size));
   Launch(stream, {"im2col", name}, {CeilDiv(all_packs * runs, kColumnsThreads), kColumnsThreads},
          Im2colParams{{},
@@ -76,6 +82,8 @@ void Run(const ops::Im2col& op, const Stream& stream) {
                       op.window,
                       all_packs * runs,
                       taps,
+                      packs / w.output,
+                      packs % w.output,
                       WideDivisor(packs),
                       WideDivisor(runs),
                       WideDivisor(w.output),
