@@ -33,8 +33,22 @@ export PYTHONUNBUFFERED=1 XLA_PYTHON_CLIENT_PREALLOCATE=false
 steps=() pids=()
 start() {
   steps+=("$1")
-  timeout --kill-after=5 "$limit" "${@:2}" > "$work/$1.log" 2>&1 &
+  attempt "$work/$1.log" "${@:2}" &
   pids+=($!)
+}
+
+# A sanitizer that starts beside others sometimes crashes after its first line, before the program
+# has printed anything. Only that is tried again.
+attempt() {
+  local end=$((SECONDS + limit)) status
+  trap 'kill $! 2> /dev/null; exit 143' TERM
+  for _ in 1 2 3; do
+    status=0
+    timeout --kill-after=5 $((end > SECONDS ? end - SECONDS : 1)) "${@:2}" > "$1" 2>&1 &
+    wait $! 2> /dev/null || status=$?
+    [[ $status == 139 && $(< "$1") == "========= COMPUTE-SANITIZER" ]] || break
+  done
+  return $status
 }
 
 failed=0
@@ -64,8 +78,7 @@ sanitize() {
     XLA_FLAGS="--xla_gpu_autotune_level=0 --xla_gpu_enable_command_buffer=" \
     "$sanitizer" --tool "$1" --error-exitcode 3 --report-api-errors no --print-limit 20 \
     "$python" "${@:3}"
-  # Sanitizers that start at the same moment sometimes crash.
-  sleep "${STAGGER_SECONDS:-2}"
+  sleep "${STAGGER_SECONDS:-1}"
 }
 
 rm -f "$logs"/{info,check,memcheck,racecheck,bench}.log
@@ -76,11 +89,13 @@ check=(-m jax_devops check --backend cuda)
 
 start check "$python" "${check[@]}"
 # The tests' own cases are small, and aim at every kernel and the edges of its tiles.
-for shard in 0 1 2 3; do
-  sanitize racecheck "cases$shard" -m tests.gpu cuda $shard 4 --unchecked
+# The sanitizers do most of their work on the host.
+shards=$(($(nproc) >= 16 ? 4 : 2))
+for ((shard = 0; shard < 2 * shards; ++shard)); do
+  sanitize racecheck "cases$shard" -m tests.gpu cuda $shard $((2 * shards)) --unchecked
 done
-for shard in 0 1; do
-  sanitize memcheck "cases$shard" -m tests.gpu cuda $shard 2
+for ((shard = 0; shard < shards; ++shard)); do
+  sanitize memcheck "cases$shard" -m tests.gpu cuda $shard $shards
 done
 sanitize memcheck float32 "${check[@]}" --dtype float32
 sanitize memcheck bfloat16 "${check[@]}" --dtype bfloat16

@@ -61,6 +61,15 @@ def test_a_step_that_fails_fails_the_script(run, variables, line):
     assert line in done.stdout
 
 
+@pytest.mark.parametrize(("printed", "status"), [("", 0), ("echo relu;", 1)])
+def test_only_a_crash_of_the_sanitizer_at_its_start_is_tried_again(run, tmp_path, printed, status):
+    (tmp_path / "compute-sanitizer").write_text(
+        '#!/bin/sh\necho "========= COMPUTE-SANITIZER"\n'
+        f'if mkdir "$CALLS.once" 2> /dev/null; then {printed} exit 139; fi\n'
+    )
+    assert run().returncode == status
+
+
 def test_what_is_missing_is_named(run):
     assert "usage" in run("absent.whl").stderr
     assert "absent is not on the PATH" in run(COMPUTE_SANITIZER="absent").stderr
