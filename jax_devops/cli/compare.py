@@ -1,10 +1,13 @@
 """Whether a result is close enough to another."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+_PIECE = 1 << 16
 
 
 def tolerance(dtype: Any) -> float:
@@ -18,14 +21,22 @@ def tolerance(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps) * (2 if np.dtype(dtype).itemsize == 2 else 128)
 
 
+def _is_near(got: np.ndarray, want: np.ndarray, allowed: float) -> np.ndarray:
+    """Works in pieces that fit the cache: a GPU's benchmark compares gigabytes."""
+
+    def pieces(x: np.ndarray) -> Iterator[np.ndarray]:
+        for piece in np.array_split(x.reshape(-1), x.size // _PIECE + 1):
+            yield piece.astype(np.float32) if x.dtype.itemsize == 2 else piece
+
+    limit = allowed * np.max([np.abs(piece).max(initial=0) for piece in pieces(want)])
+    near = [np.abs(a - b) <= limit for a, b in zip(pieces(got), pieces(want), strict=True)]
+    return np.concatenate(near).reshape(got.shape)
+
+
 def _mismatch(got: np.ndarray, want: np.ndarray, allowed: float) -> str | None:
     if got.shape != want.shape:
         return f"has the shape {got.shape}, not {want.shape}"
-    if allowed:
-        got, want = (x.astype(np.float32) if x.dtype.itemsize == 2 else x for x in (got, want))
-        right = np.abs(got - want) <= allowed * np.abs(want).max(initial=0)
-    else:
-        right = got == want
+    right = _is_near(got, want, allowed) if allowed else got == want
     if right.all():
         return None
     first = tuple(map(int, np.unravel_index(right.argmin(), right.shape)))
