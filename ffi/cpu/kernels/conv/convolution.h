@@ -139,8 +139,7 @@ bool ConvolveWinograd(const Convolution& conv, const Pool& pool);
 // Packs the weights of some channels, from filter f of group g on. Rows of the panels go by
 // [channel, tap] if the filters are dense, else by [tap, channel].
 template <class F>
-void PackWeights(const Convolution& conv, int64_t g, int64_t f, Span channels,
-                 const Panels<F>& panels) {
+void PackWeights(const Convolution& conv, int64_t g, int64_t f, Span channels, Panels<F>& panels) {
   if (conv.HasDenseFilters()) {
     const Matrix filters{conv.w.Tap(g, f, channels.first, 0, 0).start, 1, conv.w.filter};
     return panels.Pack(filters, 0, panels.depth);

@@ -29,7 +29,7 @@ void ConvolveBox(const Convolution& conv, const Box& box, int64_t group, Span fi
                      interleaved ? BandLayout::kInterleaved : BandLayout::kPlanar);
   const Scratch<F> packed(Panels<F>::Size(depth, parts.size)), sums(pixels * width);
   const Scratch<F> pairs(paired ? band.size() / 2 + kLanes<F> : 0);
-  const Scratch<int64_t> offsets(pixels + depth);
+  const Scratch<int64_t> offsets(pixels + 2 * depth + Unpacked::kAhead);
   int64_t *const rows = offsets.data(), *const steps = rows + pixels;
   // Pairing the channels of an interleaved band halves every distance in it.
   const bool halved = paired && interleaved;
@@ -50,6 +50,7 @@ void ConvolveBox(const Convolution& conv, const Box& box, int64_t group, Span fi
     for (int64_t part = 0; part < parts.count; ++part) {
       const int64_t f = parts.Begin(part);
       Panels<F> right{packed.data(), span.count * conv.taps(), parts.Size(part)};
+      if (HidesPacking(pixels, conv.x.start.dtype)) right.unpacked.rows = steps + depth;
       PackWeights(conv, group, filters.first + f, span, right);
       if (paired) right.Pair(dense ? conv.taps() : 1);
       const Output output =

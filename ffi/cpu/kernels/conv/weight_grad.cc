@@ -23,7 +23,7 @@ void SumBlock(const Convolution& conv, const Boxes& boxes, Span slice, int64_t g
     band.Load({group * conv.channels + channels.first, channels.count});
     band.ListTaps(channels.count, dense, taps.data());
     band.ListPixels(pixels.data());
-    const Panels<F> dy{packed.data(), box.pixels(), filters.count};
+    Panels<F> dy{packed.data(), box.pixels(), filters.count};
     conv.ForEachRun(box, [&](int64_t pixel, int64_t count, int64_t n, int64_t i) {
       dy.Pack(conv.y.Pixels(n, group * conv.filters + filters.first, i, box.columns.first), pixel,
               count);

@@ -118,7 +118,7 @@ void TransformInputs(const Convolution& conv, Span tiles, const Inputs& to) {
 void TransformWeights(const Convolution& conv, Span filters, Span channels, const Points& to,
                       int64_t first_row, int64_t depth) {
   const Scratch<float> packed(Panels<float>::Size(9 * channels.count, filters.count));
-  const Panels<float> taps{packed.data(), 9 * channels.count, filters.count};
+  Panels<float> taps{packed.data(), 9 * channels.count, filters.count};
   PackWeights(conv, 0, filters.first, channels, taps);
   const bool dense = conv.HasDenseFilters();
   const int64_t stride = to.stride;

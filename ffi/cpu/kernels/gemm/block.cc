@@ -1,13 +1,9 @@
 #include "cpu/kernels/gemm/block.h"
 
-#include "cpu/kernels/gemm/epilogue.h"
-
-#include "cpu/kernels/gemm/pairs.h"
+#include "cpu/kernels/gemm/tile.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
 namespace {
-
-constexpr int kUnroll = 4;
 
 constexpr struct UnitStepTable {
   int64_t steps[kBlockDepth<float>];
@@ -16,90 +12,15 @@ constexpr struct UnitStepTable {
   }
 } kUnitSteps;
 
-// sum += a * b. In assembly where there is an FMA on x86, since in an unrolled loop GCC moves the
-// sums from register to register and ends up spilling them.
-template <class V>
-JAX_DEVOPS_SIMD void AddProduct(V a, V b, V& sum) {
-#if defined(__FMA__) && !defined(JAX_DEVOPS_WIDE_VECTORS)
-  if constexpr (sizeof(LaneOf<V>) == 4) {
-    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  } else {
-    asm volatile("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  }
-#else
-  sum = Fma(a, b, sum);
-#endif
-}
-
-// What the tiles of one strip of rows share.
 template <class F>
-struct Strip {
-  const F* rows[kTileRows];
-  const int64_t* steps;
-  int64_t depth;
-  const F* partial;  // Sums to add, or null.
-  int64_t partial_stride;
-};
-
-// The micro-kernel. It starts from 0 and adds the partial sums last, which keeps the rounding error
-// of a long sum small.
-template <class F, bool kPaired, int R, int V>
-void MultiplyTile(const Strip<F>& strip, const F* panel, const Output& output, int64_t i,
-                  int64_t j) {
-  const F* rows[R];
-  Vec<F> tile[R][V];
-  JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
-    rows[r] = strip.rows[r];
-    JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) tile[r][v] = Vec<F>{};
-  }
-  const auto add = [&](int64_t step) __attribute__((always_inline)) {
-    Vec<F> right[V];
-    JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) right[v] = Load(panel + v * kLanes<F>);
-    JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
-      const Vec<F> left = Splat(rows[r][step]);
-      JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) {
-        if constexpr (kPaired) {
-          tile[r][v] = DotPairs(left, right[v], tile[r][v]);
-        } else {
-          AddProduct(left, right[v], tile[r][v]);
-        }
-      }
-    }
-    panel += V * kLanes<F>;
-  };
-  int64_t k = 0;
-  if constexpr (R == kTileRows && V == kTileVectors) {
-    // Nearly all work is in whole tiles. Each instruction saved counts when two threads share a
-    // core.
-    const int64_t whole = strip.depth / kUnroll * kUnroll;
-    if (strip.steps == kUnitSteps.steps) {
-      for (; k < whole; k += kUnroll) {
-        JAX_DEVOPS_UNROLL for (int u = 0; u < kUnroll; ++u) add(k + u);
-      }
-    } else {
-      for (; k < whole; k += kUnroll) {
-        JAX_DEVOPS_UNROLL for (int u = 0; u < kUnroll; ++u) add(strip.steps[k + u]);
-      }
-    }
-  }
-  for (; k < strip.depth; ++k) add(strip.steps[k]);
-  if (strip.partial) {
-    JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
-      const F* partial = strip.partial + r * strip.partial_stride + j;
-      JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) tile[r][v] += Load(partial + v * kLanes<F>);
-    }
-  }
-  Emit<F>(tile, output, i, j);
-}
-
-template <class F>
-using TileKernel = void (*)(const Strip<F>&, const F*, const Output&, int64_t, int64_t);
+using TileKernel = void (*)(const Strip<F>&, const F*, const Output&, int64_t, int64_t,
+                            const Fetch&);
 
 // By (rows - 1) * kTileVectors + vectors - 1.
 template <class F, bool kPaired, int... n>
 const TileKernel<F>* TileKernels(std::integer_sequence<int, n...>) {
   static constexpr TileKernel<F> kKernels[] = {
-      MultiplyTile<F, kPaired, n / kTileVectors + 1, n % kTileVectors + 1>...};
+      MultiplyTile<F, kPaired, n / kTileVectors + 1, n % kTileVectors + 1, Fetch>...};
   return kKernels;
 }
 
@@ -127,64 +48,160 @@ JAX_DEVOPS_SIMD void PrefetchTile(const F* tile, int64_t stride, int64_t rows) {
   }
 }
 
+// One call of Multiply.
+template <class F>
+class Block {
+ public:
+  Block(const Left<F>& left, int64_t rows, const Panels<F>& right, const Sums<F>& sums,
+        const Output* output)
+      : left_(left), rows_(rows), right_(right), sums_(sums), output_(output) {
+    const int64_t columns = right.columns;
+    if (output && output->out.start.dtype == kDtypeOf<F> && output->out.column == 1) {
+      direct_ = columns % kLanes<F> == 0 ? columns : columns / kPanel<F> * kPanel<F>;
+    }
+  }
+
+  // Takes the first strips through one panel after the other, each packing a part of the next.
+  // Returns how many rows that finished.
+  template <class T>
+  int64_t Lead() const {
+    const int64_t depth = right_.depth, whole = right_.columns / kPanel<F> * kPanel<F>;
+    Strip<F> strips[kUnroll];
+    int count = 0;
+    for (; count < kUnroll && StripHeight(rows_ - count * kTileRows) == kTileRows; ++count) {
+      strips[count] = StripAt(count * kTileRows, kTileRows);
+    }
+    for (int64_t j = 0; j < right_.columns; j += kPanel<F>) {
+      const int64_t next = j + kPanel<F>;
+      if (next >= whole) {
+        for (int s = 0; s < count; ++s) Tile(strips[s], s * kTileRows, kTileRows, j, Idle(j));
+        continue;
+      }
+      PanelCopy<T> copy{right_.unpacked.start.template as<T>() + next, right_.unpacked.rows,
+                        right_.Panel(next)};
+      for (int s = 0; s < count; ++s) {
+        Tile(strips[s], s * kTileRows, kTileRows, j, copy,
+             MultiplyTile<F, false, kTileRows, kTileVectors, PanelCopy<T>>);
+        copy.rows += depth / kUnroll, copy.to += depth / kUnroll * kPanel<F>;
+      }
+      while (copy.rows < right_.unpacked.rows + depth) copy.Step();
+    }
+    return count * kTileRows;
+  }
+
+  // Takes each strip from row i on through all panels.
+  void Sweep(int64_t i, Lookahead next) {
+    const int64_t columns = right_.columns, panels = CeilDiv(columns, kPanel<F>);
+    const bool copied = next.pending();
+    next.Spread(Max(CeilDiv(rows_ - i, kTileRows), 1) * panels);
+    Lookahead results;
+    for (FinishUpTo(i); i < rows_;) {
+      const int64_t height = StripHeight(rows_ - i);
+      const Strip<F> strip = StripAt(i, height);
+      if (!left_.rows && !copied) {
+        next = {{AddressOf(left_.data + (i + height) * left_.stride), left_.stride, 1},
+                Min(rows_ - i - height, kTileRows),
+                right_.depth};
+        next.Spread(panels);
+      }
+      if (output_ && direct_ == 0 && i == finished_) {
+        results = {output_->out.From(i, 0), Min(rows_ - i, kFinishRows), columns};
+        results.Spread(CeilDiv(Min(rows_ - i, kFinishRows), kTileRows) * panels);
+      }
+      for (int64_t j = 0; j < columns; j += kPanel<F>) {
+        const bool is_whole = height == kTileRows && right_.Width(j) == kPanel<F>;
+        const int64_t errand_steps = is_whole ? right_.depth / kUnroll : 0;
+        Fetch fetch = Idle(j);
+        if (next.pending()) {
+          next.Step(errand_steps, fetch);
+          results.Step();
+        } else {
+          results.Step(errand_steps, fetch);
+        }
+        Tile(strip, i, height, j, fetch);
+      }
+      FinishUpTo(i += height);
+    }
+  }
+
+ private:
+  // Whole strips and whole vectors, which a transposed result is written in.
+  static constexpr int64_t kFinishRows = 48;
+
+  JAX_DEVOPS_SIMD Strip<F> StripAt(int64_t i, int64_t height) const {
+    Strip<F> strip{{},
+                   left_.steps,
+                   left_.steps == kUnitSteps.steps,
+                   right_.depth,
+                   sums_.started ? sums_.data + i * sums_.stride : nullptr,
+                   sums_.stride};
+    JAX_DEVOPS_UNROLL for (int r = 0; r < kTileRows; ++r) {
+      const int64_t row = i + Min(r, height - 1);
+      strip.rows[r] = left_.data + (left_.rows ? left_.rows[row] : row * left_.stride);
+    }
+    return strip;
+  }
+
+  JAX_DEVOPS_SIMD Fetch Idle(int64_t j) const {
+    const char* panel = reinterpret_cast<const char*>(right_.Panel(j));
+    return {panel, panel};
+  }
+
+  // Sums that are finished at once need only the first rows of their memory.
+  int64_t Origin() const { return output_ && !sums_.started ? finished_ : 0; }
+
+  template <class Errand, class Kernel>
+  JAX_DEVOPS_SIMD void Tile(const Strip<F>& strip, int64_t i, int64_t height, int64_t j,
+                            const Errand& errand, Kernel kernel) const {
+    if (j >= direct_) return kernel(strip, right_.Panel(j), to_sums_, i - Origin(), j, errand);
+    PrefetchTile(output_->out.At<F>(i, j), output_->out.row, height);
+    kernel(strip, right_.Panel(j), *output_, i, j, errand);
+  }
+
+  JAX_DEVOPS_SIMD void Tile(const Strip<F>& strip, int64_t i, int64_t height, int64_t j,
+                            const Fetch& fetch) const {
+    Tile(strip, i, height, j, fetch,
+         kernels_[(height - 1) * kTileVectors + right_.Width(j) / kLanes<F> - 1]);
+  }
+
+  JAX_DEVOPS_SIMD void FinishUpTo(int64_t i) {
+    if (!output_ || direct_ == right_.columns || (i < rows_ && i - finished_ < kFinishRows)) return;
+    Finish(sums_.data + (finished_ - Origin()) * sums_.stride + direct_, sums_.stride,
+           i - finished_, right_.columns - direct_, output_->From(finished_, direct_));
+    finished_ = i;
+  }
+
+  const Left<F> left_;
+  const int64_t rows_;
+  const Panels<F> right_;
+  const Sums<F> sums_;
+  const Output* const output_;
+  const Output to_sums_ = PlainOutput(sums_.data, sums_.stride);
+  const TileKernel<F>* const kernels_ = TileKernels<F>(right_.paired);
+  // Tiles left of this column write the output themselves. The others go through the sums.
+  int64_t direct_ = 0;
+  int64_t finished_ = 0;  // Rows.
+};
+
 }  // namespace
 
 const int64_t* UnitSteps() { return kUnitSteps.steps; }
 
+bool HidesPacking(int64_t rows, Dtype dtype) {
+  return rows >= (kUnroll - 1) * kTileRows && !UsesPairs(dtype);
+}
+
 template <class F>
 void Multiply(const Left<F>& left, int64_t rows, const Panels<F>& right, const Sums<F>& sums,
               const Output* output, Lookahead next) {
-  // Whole strips and whole vectors, which a transposed result is written in.
-  constexpr int64_t kFinishRows = 48;
-  const TileKernel<F>* kernels = TileKernels<F>(right.paired);
-  const int64_t columns = right.columns;
-  // Tiles left of this column write the output themselves. The others go through the sums.
-  int64_t direct = 0;
-  if (output && output->out.start.dtype == kDtypeOf<F> && output->out.column == 1) {
-    direct = columns % kLanes<F> == 0 ? columns : columns / kPanel<F> * kPanel<F>;
+  Block<F> block(left, rows, right, sums, output);
+  int64_t done = 0;
+  if (right.unpacked.start) {
+    WithFloatType(right.unpacked.start.dtype, [&]<class T>() {
+      if constexpr (std::is_same_v<Compute<T>, F>) done = block.template Lead<T>();
+    });
   }
-  const Output to_sums = PlainOutput(sums.data, sums.stride);
-  const bool reuses_rows = output && !sums.started;
-  Strip<F> strip{{}, left.steps, right.depth, nullptr, sums.stride};
-  const int64_t panels = CeilDiv(columns, kPanel<F>);
-
-  const bool copied = next.pending();
-  next.Spread(CeilDiv(rows, kTileRows) * panels);
-  Lookahead results;
-  for (int64_t i = 0, finished = 0; i < rows;) {
-    const int64_t height = StripHeight(rows - i), origin = reuses_rows ? finished : 0;
-    for (int64_t r = 0; r < height; ++r) {
-      strip.rows[r] = left.data + (left.rows ? left.rows[i + r] : (i + r) * left.stride);
-    }
-    if (sums.started) strip.partial = sums.data + i * sums.stride;
-    if (!left.rows && !copied) {
-      next = {{AddressOf(left.data + (i + height) * left.stride), left.stride, 1},
-              Min(rows - i - height, kTileRows),
-              right.depth};
-      next.Spread(panels);
-    }
-    if (output && direct == 0 && i == finished) {
-      results = {output->out.From(i, 0), Min(rows - i, kFinishRows), columns};
-      results.Spread(CeilDiv(Min(rows - i, kFinishRows), kTileRows) * panels);
-    }
-    for (int64_t j = 0; j < columns; j += kPanel<F>) {
-      next.Step();
-      results.Step();
-      const auto kernel = kernels[(height - 1) * kTileVectors + right.Width(j) / kLanes<F> - 1];
-      if (j < direct) {
-        PrefetchTile(output->out.At<F>(i, j), output->out.row, height);
-        kernel(strip, right.Panel(j), *output, i, j);
-      } else {
-        kernel(strip, right.Panel(j), to_sums, i - origin, j);
-      }
-    }
-    i += height;
-    if (output && direct < columns && (i == rows || i - finished >= kFinishRows)) {
-      Finish(sums.data + (finished - origin) * sums.stride + direct, sums.stride, i - finished,
-             columns - direct, output->From(finished, direct));
-      finished = i;
-    }
-  }
+  block.Sweep(done, next);
 }
 
 template void Multiply(const Left<float>&, int64_t, const Panels<float>&, const Sums<float>&,

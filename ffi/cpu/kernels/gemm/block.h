@@ -43,12 +43,23 @@ struct Left {
 // 0, 1, 2 and so on up to kBlockDepth: the steps along a contiguous row.
 const int64_t* UnitSteps();
 
+// The source of panels whose packing is left to Multiply, which hides it behind the sums of the
+// panel before. Row k is contiguous, and starts at start + rows[k].
+struct Unpacked {
+  // How many rows ahead of the copy memory is prefetched. The table goes on into the next panel.
+  static constexpr int kAhead = 32;
+
+  Address start;
+  int64_t* rows = nullptr;  // Room for depth + kAhead; null to have everything packed at once.
+};
+
 // [depth, columns] as panels of kPanel columns, each [depth, width]. The last panel is filled up
 // to whole vectors with zeros.
 template <class F>
 struct Panels {
   F* data;
   int64_t depth, columns;
+  Unpacked unpacked = {};
   bool paired = false;  // See pairs.h.
 
   static int64_t Size(int64_t depth, int64_t columns) {
@@ -58,11 +69,14 @@ struct Panels {
   F* Panel(int64_t j) const { return data + j * depth; }
   int64_t Width(int64_t j) const { return Min(RoundUp(columns - j, kLanes<F>), kPanel<F>); }
 
-  // Fills `count` rows, from row `first` on.
-  void Pack(const Matrix& from, int64_t first, int64_t count) const;
+  // Fills `count` rows, from row `first` on, or notes them in `unpacked`. Rows come in order.
+  void Pack(const Matrix& from, int64_t first, int64_t count);
   // Pairs rows that lie `distance` apart, in place.
   void Pair(int64_t distance);
 };
+
+// Whether a left operand of that many rows has enough whole tiles to pack the right one in.
+bool HidesPacking(int64_t rows, Dtype dtype);
 
 // Partial sums, in rows of whole vectors.
 template <class F>

@@ -4,7 +4,17 @@
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
 
-// Fetches a matrix into L2 a few lines at a time, between the tiles of the work that comes before
+// Fetches contiguous lines into L2, one at each step, and then stays on the last.
+struct Fetch {
+  const char *at, *last;
+
+  JAX_DEVOPS_SIMD void Step() {
+    __builtin_prefetch(at, 0, 2);
+    at = Min(at + kLineBytes, last);
+  }
+};
+
+// Fetches a matrix into L2 a few lines at a time, among the tiles of the work that comes before
 // its use. Blocks are made of short runs, on which the hardware's own prefetch starts too late.
 class Lookahead {
  public:
@@ -17,24 +27,40 @@ class Lookahead {
     stride_ = (by_rows ? matrix.row : matrix.column) * matrix.start.bytes();
     bytes_ = (by_rows ? columns : rows) * matrix.start.bytes();
     runs_ = by_rows ? rows : columns;
+    if (stride_ == bytes_) bytes_ *= runs_, runs_ = 1;
   }
 
   bool pending() const { return runs_ > 0; }
 
-  // Shares what is left among that many calls of Step.
+  // Shares what is left among that many steps, in whole runs if there are few steps to each.
   void Spread(int64_t steps) {
-    if (runs_ > 0) lines_per_step_ = CeilDiv(runs_ * CeilDiv(bytes_, kLineBytes), steps);
+    if (runs_ == 0) return;
+    const int64_t run = CeilDiv(bytes_, kLineBytes);
+    lines_per_step_ =
+        runs_ <= steps && steps < 3 * runs_ && runs_ > 1 ? run : CeilDiv(runs_ * run, steps);
   }
 
-  JAX_DEVOPS_SIMD void Step() {
-    for (int64_t line = 0; line < lines_per_step_ && runs_ > 0; ++line) {
-      __builtin_prefetch(run_ + offset_, 0, 2);
-      offset_ += kLineBytes;
-      if (offset_ >= bytes_) offset_ = 0, run_ += stride_, --runs_;
-    }
+  JAX_DEVOPS_SIMD void Step() { FetchNow(lines_per_step_); }
+
+  // A step that leaves up to `most` of its lines in `later`, since a burst of prefetches stalls.
+  JAX_DEVOPS_SIMD void Step(int64_t most, Fetch& later) {
+    if (runs_ == 0 || most == 0) return Step();
+    const int64_t lines = Min(Min(lines_per_step_, most), CeilDiv(bytes_ - offset_, kLineBytes));
+    later = {run_ + offset_, run_ + offset_ + (lines - 1) * kLineBytes};
+    Skip(lines);
+    FetchNow(lines_per_step_ - lines);
   }
 
  private:
+  JAX_DEVOPS_SIMD void Skip(int64_t lines) {
+    offset_ += lines * kLineBytes;
+    if (offset_ >= bytes_) offset_ = 0, run_ += stride_, --runs_;
+  }
+
+  JAX_DEVOPS_SIMD void FetchNow(int64_t lines) {
+    for (; lines > 0 && runs_ > 0; --lines, Skip(1)) __builtin_prefetch(run_ + offset_, 0, 2);
+  }
+
   const char* run_ = nullptr;
   int64_t stride_ = 0, bytes_ = 0, runs_ = 0, offset_ = 0, lines_per_step_ = 0;
 };

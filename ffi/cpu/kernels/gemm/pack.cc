@@ -28,12 +28,22 @@ void PackRows(const T* from, int64_t step, int64_t rows, int64_t columns, F* to,
 }  // namespace
 
 template <class F>
-void Panels<F>::Pack(const Matrix& from, int64_t first, int64_t count) const {
+void Panels<F>::Pack(const Matrix& from, int64_t first, int64_t count) {
   const int64_t whole = from.column == 1 ? columns / kPanel<F> * kPanel<F> : 0;
+  const bool later = unpacked.rows && whole > kPanel<F> && depth >= Unpacked::kAhead;
+  if (later) {
+    if (first == 0) unpacked.start = from.start;
+    const int64_t offset = (from.start.as<char>() - unpacked.start.as<char>()) / from.start.bytes();
+    for (int64_t k = 0; k < count; ++k) unpacked.rows[first + k] = offset + k * from.row;
+    for (int64_t k = first; k < Min(first + count, Unpacked::kAhead); ++k) {
+      unpacked.rows[depth + k] = unpacked.rows[k] + kPanel<F>;
+    }
+  }
   if (whole > 0) {
     WithFloatType(from.start.dtype, [&]<class T>() {
       if constexpr (std::is_same_v<Compute<T>, F>) {
-        PackRows(from.start.as<T>(), from.row, count, whole, data + first * kPanel<F>, depth);
+        PackRows(from.start.as<T>(), from.row, count, later ? kPanel<F> : whole,
+                 data + first * kPanel<F>, depth);
       }
     });
   }
@@ -46,7 +56,7 @@ void Panels<F>::Pack(const Matrix& from, int64_t first, int64_t count) const {
 template <class F>
 void Panels<F>::Pair(int64_t distance) {
   if constexpr (std::is_same_v<F, float>) {
-    const Panels pairs{data, CeilDiv(depth, 2), columns, true};
+    const Panels pairs{data, CeilDiv(depth, 2), columns, {}, true};
     for (int64_t j = 0; j < columns; j += kPanel<F>) {
       PairRuns(Panel(j), depth / distance, distance * Width(j), pairs.Panel(j));
     }

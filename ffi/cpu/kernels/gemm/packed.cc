@@ -18,10 +18,12 @@ void PackedProduct(const Product& product) {
   const int64_t copy_size = in_place ? 0 : strips.size * copy_stride;
   const Scratch<F> scratch(packed_size + copy_size + m * width);
   F *const copy = scratch.data() + packed_size, *const sums = copy + copy_size;
+  int64_t sources[kBlockDepth<F> + Unpacked::kAhead];
 
   for (int64_t block = 0; block < depths.count; ++block) {
     const int64_t first = depths.Begin(block), depth = depths.Size(block);
     Panels<F> right{scratch.data(), depth, n};
+    if (HidesPacking(strips.size, b.start.dtype)) right.unpacked.rows = sources;
     right.Pack(b.From(first, 0), 0, depth);
     if (UsesPairs(b.start.dtype)) right.Pair(1);
     for (int64_t strip = 0; strip < strips.count; ++strip) {
@@ -43,6 +45,7 @@ void PackedProduct(const Product& product) {
       Multiply(left, rows, right, {sums + (depths.count > 1 ? i * width : 0), width, block > 0},
                block + 1 == depths.count ? &part : nullptr,
                {a.From(i + rows, first), ahead, depth});
+      right.unpacked = {};
     }
   }
 }

@@ -1,0 +1,114 @@
+// The micro-kernel: a tile of sums in registers. Its multiply-adds leave the load and store units
+// half idle, so a whole tile also runs an errand: it prefetches, or it packs the next panel.
+#pragma once
+
+#include "cpu/kernels/gemm/block.h"
+#include "cpu/kernels/gemm/epilogue.h"
+#include "cpu/kernels/gemm/pairs.h"
+
+namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
+
+// Steps along the summed axis for each line or row that an errand moves.
+constexpr int kUnroll = 4;
+
+// sum += a * b. In assembly where there is an FMA on x86, since in an unrolled loop GCC moves the
+// sums from register to register and ends up spilling them.
+template <class V>
+JAX_DEVOPS_SIMD void AddProduct(V a, V b, V& sum) {
+#if defined(__FMA__) && !defined(JAX_DEVOPS_WIDE_VECTORS)
+  if constexpr (sizeof(LaneOf<V>) == 4) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  } else {
+    asm volatile("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  }
+#else
+  sum = Fma(a, b, sum);
+#endif
+}
+
+// What the tiles of one strip of rows share.
+template <class F>
+struct Strip {
+  const F* rows[kTileRows];
+  const int64_t* steps;
+  bool unit_steps;
+  int64_t depth;
+  const F* partial;  // Sums to add, or null.
+  int64_t partial_stride;
+};
+
+// The errand that copies one row after the other of an Unpacked panel.
+template <class T>
+struct PanelCopy {
+  const T* from;
+  const int64_t* rows;
+  Compute<T>* to;
+
+  JAX_DEVOPS_SIMD void Step() {
+    const T *source = from + rows[0], *ahead = from + rows[Unpacked::kAhead];
+    JAX_DEVOPS_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      // The end of a piece, since its start may share a line with the panel before.
+      if (v * kLanes<T> * sizeof(T) % kLineBytes == 0) {
+        __builtin_prefetch(ahead + kPanel<T> - 1 - v * kLanes<T>, 0, 2);
+      }
+      Store(to + v * kLanes<T>, Load(source + v * kLanes<T>));
+    }
+    ++rows, to += kPanel<T>;
+  }
+};
+
+// It starts from 0 and adds the partial sums last, which keeps the rounding error of a long sum
+// small. A whole tile takes depth / kUnroll steps of its errand.
+template <class F, bool kPaired, int R, int V, class Errand>
+void MultiplyTile(const Strip<F>& strip, const F* panel, const Output& output, int64_t i, int64_t j,
+                  const Errand& given) {
+  const F* rows[R];
+  Vec<F> tile[R][V];
+  JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
+    rows[r] = strip.rows[r];
+    JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) tile[r][v] = Vec<F>{};
+  }
+  const auto add = [&](int64_t step) __attribute__((always_inline)) {
+    Vec<F> right[V];
+    JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) right[v] = Load(panel + v * kLanes<F>);
+    JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
+      const Vec<F> left = Splat(rows[r][step]);
+      JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) {
+        if constexpr (kPaired) {
+          tile[r][v] = DotPairs(left, right[v], tile[r][v]);
+        } else {
+          AddProduct(left, right[v], tile[r][v]);
+        }
+      }
+    }
+    panel += V * kLanes<F>;
+  };
+  int64_t k = 0;
+  if constexpr (R == kTileRows && V == kTileVectors) {
+    // Nearly all work is in whole tiles. Each instruction saved counts when two threads share a
+    // core.
+    Errand errand = given;
+    const int64_t whole = strip.depth & -kUnroll;
+    if (strip.unit_steps) {
+      for (; k < whole; k += kUnroll) {
+        errand.Step();
+        JAX_DEVOPS_UNROLL for (int u = 0; u < kUnroll; ++u) add(k + u);
+      }
+    } else {
+      for (const int64_t* steps = strip.steps; k < whole; k += kUnroll) {
+        errand.Step();
+        JAX_DEVOPS_UNROLL for (int u = 0; u < kUnroll; ++u) add(steps[k + u]);
+      }
+    }
+  }
+  for (; k < strip.depth; ++k) add(strip.steps[k]);
+  if (strip.partial) {
+    JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
+      const F* partial = strip.partial + r * strip.partial_stride + j;
+      JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) tile[r][v] += Load(partial + v * kLanes<F>);
+    }
+  }
+  Emit<F>(tile, output, i, j);
+}
+
+}  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::products
