@@ -18,7 +18,7 @@ namespace {
 
 // Queuing a helper costs the caller a few microseconds, and XLA's workers spin for a while between
 // ops. One that has gone to sleep comes too late, and the caller does its share.
-constexpr double kNanosecondsPerThread = 10'000;
+constexpr double kNanosecondsPerThread = 7000;
 // The last items usually end sooner than a sleeping caller would wake.
 constexpr std::chrono::microseconds kSpinTime{200};
 

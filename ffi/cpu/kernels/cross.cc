@@ -82,6 +82,7 @@ int64_t CrossDense(Operands<T> x, int64_t count) {
   const auto next = [](Vec<T> v) JAX_DEVOPS_INLINED { return Shuffle<NextComponent>(v, v); };
   int64_t i = 0;
   for (; 3 * i + kLanes<T> <= 3 * count; i += kTriples) {
+    PrefetchAhead(x.a.At(i)), PrefetchAhead(x.b.At(i)), PrefetchAhead(x.out.At(i));
     const Vec<T> a = Load(x.a.At(i)), b = Load(x.b.At(i));
     Store(x.out.At(i), next(a * next(b) - next(a) * b));
   }

@@ -14,6 +14,7 @@ void Map(const ops::Elementwise& op, const Pool& pool, double arithmetic, Functi
     T* y = static_cast<T*>(op.y) + begin;
     const Function local = function;  // Keeps its constants in registers across the stores.
     ForEachVector<T>(end - begin, [&](int64_t i, int64_t lanes) JAX_DEVOPS_INLINED {
+      PrefetchAhead(x + i), PrefetchAhead(y + i);
       Store(y + i, local(Load(x + i, lanes)), lanes);
     });
   });

@@ -27,6 +27,12 @@ JAX_DEVOPS_SIMD void ForEachVector(int64_t count, const Body& body) {
   if (i < count) body(i, count - i);
 }
 
+// For a stream that is about to pass `at`. The hardware's own prefetch stops at each page's end.
+JAX_DEVOPS_SIMD void PrefetchAhead(const void* at) {
+  constexpr int kDistance = 1024;
+  __builtin_prefetch(static_cast<const char*>(at) + kDistance);
+}
+
 template <int N>
 JAX_DEVOPS_SIMD int64_t InnerStride(const Batch<N>& batch, int array) {
   return batch.rank ? batch.strides[array][batch.rank - 1] : 0;
