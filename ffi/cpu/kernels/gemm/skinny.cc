@@ -1,5 +1,7 @@
 // Products with few rows, such as a language model's while it decodes. Reading b is what takes the
-// time, so it is read once, in a few long streams, and widened in registers.
+// time, so it is read once and widened in registers. It is read in a few streams that lie far
+// apart, each from one row or column into the next: memory gives those up to 1.5 times what it
+// gives neighbouring ones, which end before the hardware's prefetch is up to speed.
 #include "cpu/kernels/gemm/block.h"
 #include "cpu/kernels/gemm/product.h"
 #include "cpu/kernels/tasks.h"
@@ -7,10 +9,13 @@
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
 namespace {
 
-// Rows of b that are read side by side: a patch of them takes three quarters of the registers.
-constexpr int kRowStreams = kRegisters * 3 / 4 / kSkinnyVectors;
+// Up to this many rows, more streams of b matter more than wider patches of it.
+constexpr int64_t kMemoryBoundRows = 8;
 // Columns of b that are read side by side.
 constexpr int kStreams = 4;
+
+// How many steps of each stream of rows have their part of a widened at a time.
+constexpr int64_t kSteps = 32;
 
 // Holds a patch of b, kDepth x V vectors, in registers while it is added to every row of sums.
 template <int kDepth, int V, class T, class F>
@@ -29,63 +34,63 @@ JAX_DEVOPS_SIMD void AddPatch(const F* a, int64_t a_stride, int64_t m, const T* 
     Vec<T> row[V];
     JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) row[v] = Load(sums + v * kLanes<T>);
     JAX_DEVOPS_UNROLL for (int k = 0; k < kDepth; ++k) {
-      const Vec<T> factor = Splat(a[k]);
+      const Vec<T> factor = Splat(a[k * kSteps]);
       JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) row[v] = Fma(factor, patch[k][v], row[v]);
     }
     JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) Store(sums + v * kLanes<T>, row[v]);
   }
 }
 
-template <int kDepth, class T, class F>
+template <int kDepth, int V, class T, class F>
 void AddRows(const F* a, int64_t a_stride, int64_t m, const T* b, int64_t b_stride, int64_t ahead,
              int64_t n, F* sums, int64_t stride) {
   int64_t j = 0;
-  for (; j + kSkinnyVectors * kLanes<F> <= n; j += kSkinnyVectors * kLanes<F>) {
-    AddPatch<kDepth, kSkinnyVectors>(a, a_stride, m, b + j, b_stride, ahead, sums + j, stride,
-                                     kLanes<T>);
+  for (; j + V * kLanes<F> <= n; j += V * kLanes<F>) {
+    AddPatch<kDepth, V>(a, a_stride, m, b + j, b_stride, ahead, sums + j, stride, kLanes<T>);
   }
   for (; j < n; j += kLanes<T>) {
     AddPatch<kDepth, 1>(a, a_stride, m, b + j, b_stride, ahead, sums + j, stride, n - j);
   }
 }
 
-template <class T, class F = Compute<T>>
+template <class T, int V, class F = Compute<T>>
 void ByRows(const Product& product) {
-  constexpr int64_t kDepth = 96;  // Of the piece of a that is widened at a time.
+  // Rows of b that are read side by side: a patch of them takes three quarters of the registers.
+  constexpr int kRowStreams = kRegisters * 3 / 4 / V;
+  constexpr int64_t kDepth = kRowStreams * kSteps;
   const auto& [a, b, output, m, n, k] = product;
-  const int64_t stride = Staggered<F>(n);
-  // With no arithmetic to hide and rows of a page or more, the hardware's prefetch does better
-  // alone.
-  const int64_t rows_ahead = m == 1 && n * sizeof(T) >= 4096 ? 0 : kRowStreams;
+  const int64_t stride = Staggered<F>(n), run = k / kRowStreams, rest = run * kRowStreams;
+  // On long runs, the hardware's prefetch does better alone.
+  const int64_t ahead = n == b.row || n * sizeof(T) >= 4096 ? 0 : b.row;
   alignas(kLineBytes) F sums[kSkinnySums<F> + 2 * kSkinnyRows * kLineBytes / sizeof(F)];
   alignas(kLineBytes) F left[kSkinnyRows * kDepth];
   Fill(sums, 0, m * stride);
-  for (int64_t first = 0; first < k; first += kDepth) {
-    const int64_t depth = Min(k - first, kDepth);
-    Gather(a.From(0, first), m, depth, left, kDepth);
-    int64_t i = 0;
-    for (; i + kRowStreams <= depth; i += kRowStreams) {
-      const int64_t ahead = Min(k - first - i - kRowStreams, rows_ahead) * b.row;
-      AddRows<kRowStreams>(left + i, kDepth, m, b.At<T>(first + i, 0), b.row, ahead, n, sums,
-                           stride);
+  for (int64_t first = 0; first < run; first += kSteps) {
+    const int64_t steps = Min(run - first, kSteps);
+    for (int s = 0; s < kRowStreams; ++s) {
+      Gather(a.From(0, s * run + first), m, steps, left + s * kSteps, kDepth);
     }
-    for (; i < depth; ++i) {
-      AddRows<1>(left + i, kDepth, m, b.At<T>(first + i, 0), b.row, 0, n, sums, stride);
+    for (int64_t i = 0; i < steps; ++i) {
+      AddRows<kRowStreams, V>(left + i, kDepth, m, b.At<T>(first + i, 0), run * b.row, ahead, n,
+                              sums, stride);
     }
+  }
+  if (rest < k) Gather(a.From(0, rest), m, k - rest, left, kDepth);
+  for (int64_t i = rest; i < k; ++i) {
+    AddRows<1, V>(left + i - rest, kDepth, m, b.At<T>(i, 0), 0, 0, n, sums, stride);
   }
   Finish(sums, stride, m, n, output);
 }
 
 // Adds the dot products of R rows of a, which end in zeros, and kStreams columns of b to the sums.
 template <int R, class T, class F>
-void AddDots(const F* a, int64_t a_stride, const T* const* columns, int64_t ahead, int64_t depth,
-             F* sums, int64_t stride) {
+void AddDots(const F* a, int64_t a_stride, const T* const* columns, int64_t depth, F* sums,
+             int64_t stride, int64_t run) {
   Vec<T> tile[R][kStreams] = {};
   const auto step = [&](int64_t k, int64_t lanes) __attribute__((always_inline)) {
     Vec<T> left[R];
     JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) left[r] = Load(a + r * a_stride + k);
     JAX_DEVOPS_UNROLL for (int c = 0; c < kStreams; ++c) {
-      __builtin_prefetch(columns[c] + ahead + k, 0, 2);
       const Vec<T> right = Load(columns[c] + k, lanes);
       JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) tile[r][c] = Fma(left[r], right, tile[r][c]);
     }
@@ -95,7 +100,7 @@ void AddDots(const F* a, int64_t a_stride, const T* const* columns, int64_t ahea
   if (k < depth) step(k, depth - k);
   JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
     JAX_DEVOPS_UNROLL for (int c = 0; c < kStreams; ++c) {
-      sums[r * stride + c] += ReduceSum(tile[r][c]);
+      sums[r * stride + c * run] += ReduceSum(tile[r][c]);
     }
   }
 }
@@ -108,19 +113,19 @@ void ByColumns(const Product& product) {
   const auto& [a, b, output, m, n, k] = product;
   const int64_t stride = RoundUp(n, kStreams), a_stride = RoundUp(Min(k, kDepth), kLanes<F>);
   alignas(kLineBytes) F sums[kSkinnySums<F> + kSkinnyRows * kStreams];
+  const int64_t run = stride / kStreams;
   const Scratch<F> left(m * a_stride);
   Fill(sums, 0, m * stride);
   for (int64_t first = 0; first < k; first += kDepth) {
     const int64_t depth = Min(k - first, kDepth);
     GatherPadded(a.From(0, first), m, depth, left.data(), a_stride);
-    for (int64_t j = 0; j < n; j += kStreams) {
+    for (int64_t j = 0; j < run; ++j) {
       const T* columns[kStreams];
-      for (int c = 0; c < kStreams; ++c) columns[c] = b.At<T>(first, Min(j + c, n - 1));
-      const int64_t ahead = Clamp(n - j - kStreams, 0, kStreams) * b.column;
+      for (int c = 0; c < kStreams; ++c) columns[c] = b.At<T>(first, Min(j + c * run, n - 1));
       for (int64_t i = 0, rows; i < m; i += rows) {
         rows = m - i == kRows + 1 ? 2 : Min(m - i, kRows);
-        kKernels[rows - 1](&left[i * a_stride], a_stride, columns, ahead, depth,
-                           sums + i * stride + j, stride);
+        kKernels[rows - 1](&left[i * a_stride], a_stride, columns, depth, sums + i * stride + j,
+                           stride, run);
       }
     }
   }
@@ -130,7 +135,10 @@ void ByColumns(const Product& product) {
 }  // namespace
 
 void ProductByRows(const Product& product) {
-  WithFloatType(product.b.start.dtype, [&]<class T>() { ByRows<T>(product); });
+  WithFloatType(product.b.start.dtype, [&]<class T>() {
+    product.m <= kMemoryBoundRows ? ByRows<T, kTileVectors>(product)
+                                  : ByRows<T, kSkinnyVectors>(product);
+  });
 }
 
 void ProductByColumns(const Product& product) {
