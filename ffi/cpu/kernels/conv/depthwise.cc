@@ -13,36 +13,55 @@ constexpr int kPixels = kVectors == 1 ? 7 : 4;
 // A smaller result is likely in cache, where prefetching only costs.
 constexpr int64_t kCachedBytes = 2 << 20;
 
-// Two vectors of bfloat16 widen in one instruction each if they take the even and the odd channels.
 template <class T>
 constexpr bool kUnzips = std::is_same_v<T, BF16> && kVectors == 2;
 
-template <class T>
-JAX_DEVOPS_SIMD Vec<T> LoadChannels(const T* from, int v) {
-  if constexpr (kUnzips<T>) {
-    const auto both =
-        BitCast<FloatBits>(LoadPack<2 * kLanes<T>>(reinterpret_cast<const uint16_t*>(from)));
-    return BitCast<Floats>(v == 0 ? both << 16 : both & 0xffff0000);
+// Adds one row of the window. `pixels` are those that it reads, and c is the first channel.
+//
+// kTaps and kStride describe the window along a row if they are not 0. Each input is then listed
+// and loaded once for all the outputs that use it; otherwise once for each tap and output.
+template <int kTaps, int kStride, class T, int P>
+JAX_DEVOPS_SIMD void AddTaps(Vec<T> (&tile)[P][kVectors], const T* const* pixels, int64_t c,
+                             const T* weights, int64_t next_tap, int64_t taps) {
+  const auto load = [](const T* from, int v)
+                        JAX_DEVOPS_INLINED { return LoadVector<kUnzips<T>>(from, v); };
+  if constexpr (kTaps > 0) {
+    JAX_DEVOPS_UNROLL for (int v = 0; v < kVectors; ++v) {
+      // Loads again, where holding what the last vector loaded would spill the sums.
+      if (kUnzips<T>) __atomic_signal_fence(__ATOMIC_SEQ_CST);
+      Vec<T> factors[kTaps];
+      JAX_DEVOPS_UNROLL for (int t = 0; t < kTaps; ++t) factors[t] =
+          load(weights + t * next_tap, v);
+      JAX_DEVOPS_UNROLL for (int e = 0; e < (P - 1) * kStride + kTaps; ++e) {
+        const Vec<T> input = load(pixels[e] + c, v);
+        JAX_DEVOPS_UNROLL for (int p = 0; p < P; ++p) {
+          const int t = e - p * kStride;
+          if (t >= 0 && t < kTaps) tile[p][v] = Fma(input, factors[t], tile[p][v]);
+        }
+      }
+    }
   } else {
-    return Load(from + v * kLanes<T>);
+    for (int64_t t = 0; t < taps; ++t, pixels += P, weights += next_tap) {
+      JAX_DEVOPS_UNROLL for (int p = 0; p < P; ++p) {
+        JAX_DEVOPS_UNROLL for (int v = 0; v < kVectors; ++v) {
+          tile[p][v] = Fma(load(pixels[p] + c, v), load(weights, v), tile[p][v]);
+        }
+      }
+    }
   }
 }
 
-template <int kHalf>
-constexpr int Zip(int i, int lanes) {
-  return (kHalf * lanes + i) / 2 + i % 2 * lanes;
-}
-
-// kTaps and kStride describe the window along a row if they are not 0. Each input is then loaded
-// once for all the outputs that use it.
+// `padding` is a pixel of zeros, and `table` has room for the pixels of a tile's windows.
 template <class T, int P, int kTaps, int kStride>
-void ConvolveRow(const Convolution& conv, int64_t n, int64_t i, Span columns) {
+void ConvolveRow(const Convolution& conv, int64_t n, int64_t i, Span columns, const T* padding,
+                 const T** table) {
   constexpr int kWidth = kVectors * kLanes<T>;
-  static constexpr T kPadding[kWidth] = {};
   const ops::WindowAxis h = conv.window.h, w = conv.window.w;
-  const int64_t channels = conv.groups, next_pixel = conv.x.column, next_tap = conv.w.column;
+  const int64_t channels = conv.groups, next_pixel = conv.x.column;
+  const int64_t next_tap = conv.w.column, next_taps = conv.w.row;
+  const int64_t listed = kTaps > 0 ? (P - 1) * kStride + kTaps : P * w.kernel;
   const Output output = conv.OutputAt(n, 0, i, columns.first);
-  const T* image = conv.x.start.as<T>() + n * conv.x.image;
+  const T *image = conv.x.start.as<T>() + n * conv.x.image, *weights = conv.w.start.as<T>();
   // A tile's jumps from pixel to pixel hide from the hardware that x and y are streams.
   const bool prefetches = conv.pixels() * channels * int64_t{sizeof(T)} > kCachedBytes;
   const T* newest_row =
@@ -50,61 +69,43 @@ void ConvolveRow(const Convolution& conv, int64_t n, int64_t i, Span columns) {
 
   for (int64_t next_j = 0; next_j < columns.count; next_j += P) {
     const int64_t j = Min(next_j, columns.count - P), left = (columns.first + j) * w.stride - w.pad;
+    const bool is_inner = kTaps > 0 && left >= 0 && left + listed <= w.input;
+    for (int64_t u = 0; u < h.kernel; ++u) {
+      const int64_t row = i * h.stride + u * h.dilation - h.pad;
+      const uint64_t limit = row >= 0 && row < h.input ? w.input : 0;
+      if (is_inner && limit > 0) {
+        const T* pixel = image + row * conv.x.row + left * next_pixel;
+        for (int64_t e = 0; e < listed; ++e, pixel += next_pixel) table[u * listed + e] = pixel;
+        continue;
+      }
+      for (int64_t e = 0; e < listed; ++e) {
+        const int64_t column = left + (kTaps > 0 ? e : e % P * w.stride + e / P * w.dilation);
+        table[u * listed + e] =
+            uint64_t(column) < limit ? image + row * conv.x.row + column * next_pixel : padding;
+      }
+    }
+    constexpr int kInputs = P * Max(kStride, 1);
+    const char* ahead =
+        reinterpret_cast<const char*>(newest_row + (left + 2 * kInputs) * next_pixel);
+    const char* results = reinterpret_cast<const char*>(output.out.At<T>(j + 2 * P, 0));
     for (int64_t next_c = 0; next_c < channels; next_c += kWidth) {
       const int64_t c = Min(next_c, channels - kWidth);
       Vec<T> tile[P][kVectors] = {};
       for (int64_t u = 0; u < h.kernel; ++u) {
-        const int64_t row = i * h.stride + u * h.dilation - h.pad;
-        const bool inside = row >= 0 && row < h.input;
-        const uint64_t limit = inside ? w.input : 0;
-        const T* x = image + (inside ? row * conv.x.row + c : 0);
-        const T* weights = conv.w.start.as<T>() + u * conv.w.row + c;
-        const auto pixel = [&](int64_t column) __attribute__((always_inline)) {
-          return uint64_t(column) < limit ? x + column * next_pixel : kPadding;
-        };
-        if constexpr (kTaps > 0) {
-          JAX_DEVOPS_UNROLL for (int v = 0; v < kVectors; ++v) {
-            Vec<T> taps[kTaps];
-            JAX_DEVOPS_UNROLL for (int t = 0; t < kTaps; ++t) {
-              taps[t] = LoadChannels(weights + t * next_tap, v);
-            }
-            JAX_DEVOPS_UNROLL for (int e = 0; e < (P - 1) * kStride + kTaps; ++e) {
-              const Vec<T> input = LoadChannels(pixel(left + e), v);
-              JAX_DEVOPS_UNROLL for (int p = 0; p < P; ++p) {
-                const int t = e - p * kStride;
-                if (t >= 0 && t < kTaps) tile[p][v] = Fma(input, taps[t], tile[p][v]);
-              }
-            }
-          }
-        } else {
-          for (int64_t t = 0; t < w.kernel; ++t) {
-            JAX_DEVOPS_UNROLL for (int p = 0; p < P; ++p) {
-              const T* input = pixel(left + p * w.stride + t * w.dilation);
-              JAX_DEVOPS_UNROLL for (int v = 0; v < kVectors; ++v) {
-                tile[p][v] = Fma(LoadChannels(input, v), LoadChannels(weights + t * next_tap, v),
-                                 tile[p][v]);
-              }
-            }
-          }
-        }
+        AddTaps<kTaps, kStride>(tile, table + u * listed, c, weights + u * next_taps + c, next_tap,
+                                w.kernel);
       }
       if (prefetches) {
-        constexpr int kInputs = P * Max(kStride, 1);
-        const T* input = newest_row + (left + 2 * kInputs) * next_pixel + c;
-        JAX_DEVOPS_UNROLL for (int e = 0; e < kInputs; ++e)
-            __builtin_prefetch(input + e * next_pixel);
-        JAX_DEVOPS_UNROLL for (int p = 0; p < P; ++p) {
-          __builtin_prefetch(output.out.At<T>(j + 2 * P + p, c), 1);
+        constexpr int kBytes = kWidth * sizeof(T);
+        JAX_DEVOPS_UNROLL for (int b = 0; b < kInputs * kBytes; b += kLineBytes) {
+          __builtin_prefetch(ahead + b);
         }
-      }
-      if constexpr (kUnzips<T>) {
-        JAX_DEVOPS_UNROLL for (int p = 0; p < P; ++p) {
-          const Vec<T> even = tile[p][0], odd = tile[p][1];
-          tile[p][0] = Shuffle<Zip<0>>(even, odd);
-          tile[p][1] = Shuffle<Zip<1>>(even, odd);
+        JAX_DEVOPS_UNROLL for (int b = 0; b < P * kBytes; b += kLineBytes) {
+          __builtin_prefetch(results + b, 1);
         }
+        ahead += kInputs * kBytes, results += P * kBytes;
       }
-      Emit<T>(tile, output, j, c);
+      Emit<T, kUnzips<T>>(tile, output, j, c);
     }
   }
 }
@@ -134,10 +135,13 @@ void ConvolveDepthwise(const Convolution& conv, const Pool& pool) {
     const double nanoseconds = 2 * FmaNanoseconds<T>(conv.multiply_adds()) +
                                StreamNanoseconds(2.0 * conv.pixels() * conv.groups * sizeof(T));
     ParallelRanges(pool, tasks, nanoseconds / tasks, [&](int64_t begin, int64_t end) {
+      const Scratch<T> padding(conv.groups);
+      const Scratch<const T*> table(kPixels * conv.taps());
+      Fill(padding.data(), 0, conv.groups);
       for (int64_t task = begin; task < end; ++task) {
         const int64_t row = task / pieces, piece = task % pieces, first = piece * kPiece;
         kernel(conv, row / height, row % height,
-               {first, piece + 1 < pieces ? kPiece : width - first});
+               {first, piece + 1 < pieces ? kPiece : width - first}, padding.data(), table.data());
       }
     });
   });
