@@ -76,6 +76,22 @@ void Unfold(T* to, const T* image, const ops::Window& window, Tap y, Tap x, Rang
             Range columns) {
   const int64_t in_row = window.w.input, out_row = window.w.output;
   const Range ys = y.Reading({0, window.h.input}, rows), xs = x.Reading({0, in_row}, columns);
+  if (x.stride == 1 && y.stride == 1 && in_row == out_row && columns.size() == out_row &&
+      ys.size() > 0 && xs.size() > 0) {
+    // The rows lie equally far apart on both sides, so they move as one, with what is between them.
+    const int64_t first = ys.begin * out_row + xs.begin, end = (ys.end - 1) * out_row + xs.end;
+    const auto zero = [&](int64_t from, int64_t until) {
+      __builtin_memset(to + from, 0, (until - from) * sizeof(T));
+    };
+    zero(rows.begin * out_row, first);
+    CopyBytes(to + first, image + y.Input(ys.begin) * in_row + x.Input(xs.begin),
+              (end - first) * sizeof(T));
+    zero(end, rows.end * out_row);
+    for (int64_t gap = xs.end; gap < out_row + xs.begin; ++gap) {
+      for (int64_t row = ys.begin; row + 1 < ys.end; ++row) to[row * out_row + gap] = T{};
+    }
+    return;
+  }
   if (ys.size() < rows.size() || xs.size() < columns.size()) {
     __builtin_memset(to + rows.begin * out_row + columns.begin, 0,
                      rows.size() * columns.size() * sizeof(T));
