@@ -40,10 +40,15 @@ int64_t StripHeight(int64_t rows_left) {
 
 // The lines that a tile will write arrive while it is being summed.
 template <class F>
-JAX_DEVOPS_SIMD void PrefetchTile(const F* tile, int64_t stride, int64_t rows) {
-  for (int64_t r = 0; r < rows; ++r) {
-    for (int c = 0; c < kPanel<F>; c += kLineBytes / sizeof(F)) {
-      __builtin_prefetch(tile + r * stride + c, 1);
+JAX_DEVOPS_SIMD void PrefetchTile(const Matrix& out, int64_t i, int64_t j, int64_t rows) {
+  const int64_t bytes = out.start.bytes(), stride = out.row * bytes;
+  const char* row = out.start.as<char>() + i * stride + j * bytes;
+  for (int64_t r = 0; r < rows; ++r, row += stride) {
+    __builtin_prefetch(row, 1);
+    if constexpr (kPanel<F> * sizeof(F) > kLineBytes) {
+      for (int64_t at = kLineBytes; at < kPanel<F> * bytes; at += kLineBytes) {
+        __builtin_prefetch(row + at, 1);
+      }
     }
   }
 }
@@ -56,7 +61,7 @@ class Block {
         const Output* output)
       : left_(left), rows_(rows), right_(right), sums_(sums), output_(output) {
     const int64_t columns = right.columns;
-    if (output && output->out.start.dtype == kDtypeOf<F> && output->out.column == 1) {
+    if (output && output->out.start.dtype != Dtype::kF16 && output->out.column == 1) {
       direct_ = columns % kLanes<F> == 0 ? columns : columns / kPanel<F> * kPanel<F>;
     }
   }
@@ -154,7 +159,7 @@ class Block {
   JAX_DEVOPS_SIMD void Tile(const Strip<F>& strip, int64_t i, int64_t height, int64_t j,
                             const Errand& errand, Kernel kernel) const {
     if (j >= direct_) return kernel(strip, right_.Panel(j), to_sums_, i - Origin(), j, errand);
-    PrefetchTile(output_->out.At<F>(i, j), output_->out.row, height);
+    PrefetchTile<F>(output_->out, i, j, height);
     kernel(strip, right_.Panel(j), *output_, i, j, errand);
   }
 

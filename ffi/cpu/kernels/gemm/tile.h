@@ -58,7 +58,7 @@ struct PanelCopy {
 };
 
 // It starts from 0 and adds the partial sums last, which keeps the rounding error of a long sum
-// small. A whole tile takes depth / kUnroll steps of its errand.
+// small. The output holds F or bfloat16. A whole tile takes depth / kUnroll steps of its errand.
 template <class F, bool kPaired, int R, int V, class Errand>
 void MultiplyTile(const Strip<F>& strip, const F* panel, const Output& output, int64_t i, int64_t j,
                   const Errand& given) {
@@ -107,6 +107,9 @@ void MultiplyTile(const Strip<F>& strip, const F* panel, const Output& output, i
       const F* partial = strip.partial + r * strip.partial_stride + j;
       JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) tile[r][v] += Load(partial + v * kLanes<F>);
     }
+  }
+  if constexpr (std::is_same_v<F, float>) {
+    if (output.out.start.dtype == Dtype::kBF16) return Emit<BF16>(tile, output, i, j);
   }
   Emit<F>(tile, output, i, j);
 }
