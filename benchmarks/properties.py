@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 
 from benchmarks.machine import cores, in_new_process
@@ -76,14 +77,21 @@ def overhead(session: Session) -> Section | None:
     for case in progress(session.select(_TINY)):
         ours = contenders.ours(case, "cpu", cpu())[:1]
         contenders.verify(ours + contenders.xla(case, cpu())[:1], case.dtype)
-        same = contenders.xla(case, cpu())[0]
-        negate = contenders.jitted("negate", jnp.negative, jnp.ones(8))
-        for contender in (same, negate):
+        # JAX's dispatch costs something for each operand, whatever is done with it.
+        operands = jax.device_put([jnp.ones(8) + i for i in range(len(case.operands))], cpu())
+        peers = [
+            contenders.xla(case, cpu())[0],
+            contenders.jitted("negate", jnp.negative, operands[0]),
+            contenders.jitted("add", lambda *terms: sum(terms, 1), *operands),
+        ]
+        for contender in peers:
             contender.result()
-        taken = {k: 1e6 * v for k, v in race([*ours, same, negate], session.seconds).items()}
-        times = [figure(taken[name]) for name in (OURS, "XLA", "negate")]
-        rows.append([str(case), *times, f"{taken[OURS] - taken['negate']:+.1f}"])
-    heading = ["Time in µs", OURS, "XLA", "jnp.negative", "over jnp.negative"]
+        taken = {k: 1e6 * v for k, v in race([*ours, *peers], session.seconds).items()}
+        times = [figure(taken[name]) for name in (OURS, "XLA")]
+        rows.append(
+            [str(case), *times, *(f"{taken[OURS] - taken[k]:+.1f}" for k in ("negate", "add"))]
+        )
+    heading = ["Time in µs", OURS, "XLA", "over jnp.negative", "over adding as many operands"]
     return _section("Tiny ops", heading, rows)
 
 

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-# Each contender has this many turns, so that a slow spell of the machine does not hit just one.
-_TURNS = 3
+# Contenders take short turns, so that a slow spell of the machine does not hit just one.
+_LEAST_TURNS, _TURN_SECONDS = 3, 0.05
 # One turn is enough for a call this long, or for a layout this many times slower than another.
 _LONG_SECONDS, _HOPELESS = 1.5, 3
 # A turn's first call finds cold caches and sleeping threads, so it has at least one more.
@@ -64,13 +64,14 @@ def _turn(contender: Contender, seconds: float) -> float:
 
 def race(contenders: Sequence[Contender], seconds: float = 0.15) -> dict[str, float]:
     """The least time of each name, after about `seconds` for each contender. All must be warm."""
-    times = [_turn(contender, seconds / _TURNS) for contender in contenders]
+    turns = max(round(seconds / _TURN_SECONDS), _LEAST_TURNS)
+    times = [_turn(contender, seconds / turns) for contender in contenders]
 
     def best(name: str) -> float:
         return min(t for t, each in zip(times, contenders, strict=True) if each.name == name)
 
-    for _ in range(_TURNS - 1):
+    for _ in range(turns - 1):
         for index, contender in enumerate(contenders):
             if times[index] < min(_LONG_SECONDS, _HOPELESS * best(contender.name)):
-                times[index] = min(times[index], _turn(contender, seconds / _TURNS))
+                times[index] = min(times[index], _turn(contender, seconds / turns))
     return {contender.name: best(contender.name) for contender in contenders}
