@@ -21,7 +21,7 @@ from jax_devops.cli.cases import Case
 _VECTOR_BYTES = {"avx512": 64, "avx2": 32, "baseline": 16}
 SIZES = [2**power for power in (16, 18, 20, 22, 23, 24, 25, 26, 27, 28)]
 # Each trial lasts about 10 ms, against which starting the threads is nothing.
-_FMA_ROUNDS, _TRIAL_BYTES, _TRIALS = 5_000_000, 2**28, 5
+_FMA_ROUNDS, _TRIAL_BYTES, _TRIALS = 5_000_000, 2**28, 25
 
 
 @functools.cache

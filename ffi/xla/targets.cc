@@ -32,7 +32,7 @@ template <class Op>
 void RunOnCpu(Call& call, Frame& frame) {
   const Op op = Checked<Op>(call);
   if (call.IsEmpty()) return;
-  for (const Buffer& result : call.results) cpu::PreferHugePages(result.data, result.bytes());
+  for (const Buffer& result : call.results) cpu::PreferHugePagesOnce(result.data, result.bytes());
   cpu::Selected<Op>()(op, frame.pool());
 }
 
