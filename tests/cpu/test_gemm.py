@@ -28,6 +28,10 @@ SHAPES = {
     "most rows that stream": (24, 389, 199),
     "most rows for dot products": (32, 515, 131),
     "empty sum": (3, 0, 4100),
+    "packed while summing, by too few tiles": (25, 35, 203),
+    "packed while summing, depth blocks": (55, 551, 192),
+    "most rows with more streams": (8, 401, 75),
+    "fewer rows than streams": (2, 2, 75),
 }
 
 

@@ -85,6 +85,7 @@ def tiers(make, non_finite):
             make((2, 3, 6, 7), 3, padding=1),
             make((3, 9, 8), [2, 3], stride=[2, 1], padding=[2, 0], dilation=[3, 2]),
             make((1, 2, 7, 7), 1, stride=3),
+            make((1, 1, 70, 31), 3, padding=(1, 2), dilation=2),  # As wide as its result.
             make((1, 1, 2, 2), 2, padding=3),
             make((0, 2, 4, 4), 3),
             non_finite,
