@@ -20,7 +20,7 @@ LAYERS = {
     "stem": ((1, 3, 61, 47), 64, 7, {"stride": 2, "padding": 3}),
     "patches": ((2, 3, 24, 36), 70, 12, {"stride": 12}),
     "direct, channel blocks": ((3, 118, 7, 6), 37, 3, {"stride": 2, "padding": 1}),
-    "direct, packed while summing": ((1, 61, 7, 5), 139, (3, 2), {"stride": (1, 2), "padding": 1}),
+    "direct, packed while summing": ((1, 61, 7, 4), 139, (3, 2), {"stride": (1, 2), "padding": 1}),
     "direct, filter blocks": ((1, 5, 6, 5), 263, (2, 3), {"padding": 1}),
     "direct, long rows": ((1, 6, 1, 1100), 33, (1, 5), {"padding": (0, 2)}),
     "direct, groups": ((2, 15, 9, 9), 99, 3, {"groups": 3, "dilation": 2}),

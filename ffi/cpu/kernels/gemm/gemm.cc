@@ -32,8 +32,7 @@ bool SuitsColumns(const Product& p) {
   return p.b.row == 1 && p.m <= kSkinnyRows && p.k >= 16 * p.m;
 }
 
-// The sums go through L1 at every step, so packing catches up sooner here.
-bool SuitsRows(const Product& p) { return p.b.column == 1 && p.m <= kSkinnyRows * 3 / 4; }
+bool SuitsRows(const Product& p) { return p.b.column == 1 && p.m <= kSkinnyRows; }
 
 // Whether the result has too few columns to fill a vector, and its transpose is skinny.
 template <class F>
