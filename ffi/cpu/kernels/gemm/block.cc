@@ -95,7 +95,7 @@ class Block {
   }
 
   // Takes each strip from row i on through all panels.
-  void Sweep(int64_t i, Lookahead next) {
+  void Sweep(int64_t i, Lookahead next, ColumnLookahead next_right) {
     const int64_t columns = right_.columns, panels = CeilDiv(columns, kPanel<F>);
     const bool copied = next.pending();
     next.Spread(Max(CeilDiv(rows_ - i, kTileRows), 1) * panels);
@@ -117,7 +117,9 @@ class Block {
         const bool is_whole = height == kTileRows && right_.Width(j) == kPanel<F>;
         const int64_t errand_steps = is_whole ? right_.depth / kUnroll : 0;
         Fetch fetch = Idle(j);
-        if (next.pending()) {
+        if (errand_steps > 0 && next_right.pending()) {
+          next_right.Step(errand_steps, fetch);
+        } else if (next.pending()) {
           next.Step(errand_steps, fetch);
           results.Step();
         } else {
@@ -198,7 +200,7 @@ bool HidesPacking(int64_t rows, Dtype dtype) {
 
 template <class F>
 void Multiply(const Left<F>& left, int64_t rows, const Panels<F>& right, const Sums<F>& sums,
-              const Output* output, Lookahead next) {
+              const Output* output, Lookahead next, ColumnLookahead next_right) {
   Block<F> block(left, rows, right, sums, output);
   int64_t done = 0;
   if (right.unpacked.start) {
@@ -206,12 +208,12 @@ void Multiply(const Left<F>& left, int64_t rows, const Panels<F>& right, const S
       if constexpr (std::is_same_v<Compute<T>, F>) done = block.template Lead<T>();
     });
   }
-  block.Sweep(done, next);
+  block.Sweep(done, next, next_right);
 }
 
 template void Multiply(const Left<float>&, int64_t, const Panels<float>&, const Sums<float>&,
-                       const Output*, Lookahead);
+                       const Output*, Lookahead, ColumnLookahead);
 template void Multiply(const Left<double>&, int64_t, const Panels<double>&, const Sums<double>&,
-                       const Output*, Lookahead);
+                       const Output*, Lookahead, ColumnLookahead);
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::products

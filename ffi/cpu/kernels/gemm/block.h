@@ -87,9 +87,10 @@ struct Sums {
 };
 
 // Adds left @ right to the sums. With an output, the totals go there instead, and the sums are left
-// undefined. A caller that copies the left operand can have its `next` source fetched meanwhile.
+// undefined. A caller that copies the left operand can have its `next` source fetched meanwhile,
+// and any caller the source of its `next_right` operand.
 template <class F>
 void Multiply(const Left<F>& left, int64_t rows, const Panels<F>& right, const Sums<F>& sums,
-              const Output* output = nullptr, Lookahead next = {});
+              const Output* output = nullptr, Lookahead next = {}, ColumnLookahead next_right = {});
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::products

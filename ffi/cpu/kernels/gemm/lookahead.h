@@ -4,13 +4,14 @@
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
 
-// Fetches contiguous lines into L2, one at each step, and then stays on the last.
+// Fetches evenly spaced lines into L2, one at each step, and then stays on the last.
 struct Fetch {
   const char *at, *last;
+  int64_t stride = kLineBytes;
 
   JAX_DEVOPS_SIMD void Step() {
     __builtin_prefetch(at, 0, 2);
-    at = Min(at + kLineBytes, last);
+    at = Min(at + stride, last);
   }
 };
 
@@ -63,6 +64,29 @@ class Lookahead {
 
   const char* run_ = nullptr;
   int64_t stride_ = 0, bytes_ = 0, runs_ = 0, offset_ = 0, lines_per_step_ = 0;
+};
+
+// The same for a block of short rows far apart, of which a tile takes a column of lines.
+class ColumnLookahead {
+ public:
+  ColumnLookahead() = default;
+  ColumnLookahead(const Matrix& matrix, int64_t rows, int64_t columns)
+      : start_(matrix.start.as<char>()),
+        stride_(matrix.row * matrix.start.bytes()),
+        rows_(matrix.column == 1 && matrix.row > 0 ? rows : 0),
+        bytes_(columns * matrix.start.bytes()) {}
+
+  bool pending() const { return row_ < rows_; }
+
+  JAX_DEVOPS_SIMD void Step(int64_t most, Fetch& later) {
+    const char* at = start_ + row_ * stride_ + offset_;
+    later = {at, at + (Min(most, rows_ - row_) - 1) * stride_, stride_};
+    if ((offset_ += kLineBytes) >= bytes_) offset_ = 0, row_ += most;
+  }
+
+ private:
+  const char* start_ = nullptr;
+  int64_t stride_ = 0, rows_ = 0, bytes_ = 0, row_ = 0, offset_ = 0;
 };
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::products

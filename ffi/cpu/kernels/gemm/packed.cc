@@ -26,6 +26,8 @@ void PackedProduct(const Product& product) {
     if (HidesPacking(strips.size, b.start.dtype)) right.unpacked.rows = sources;
     right.Pack(b.From(first, 0), 0, depth);
     if (UsesPairs(b.start.dtype)) right.Pair(1);
+    // After the last block, this thread is likely to take the columns to the right.
+    const Matrix next_block = block + 1 < depths.count ? b.From(first + depth, 0) : b.From(0, n);
     for (int64_t strip = 0; strip < strips.count; ++strip) {
       const int64_t i = strips.Begin(strip), rows = strips.Size(strip);
       Left<F> left{copy, copy_stride, nullptr, UnitSteps()};
@@ -43,8 +45,8 @@ void PackedProduct(const Product& product) {
       const Output part = output.From(i, 0);
       const int64_t ahead = in_place ? 0 : Min(m - i - rows, strips.size);
       Multiply(left, rows, right, {sums + (depths.count > 1 ? i * width : 0), width, block > 0},
-               block + 1 == depths.count ? &part : nullptr,
-               {a.From(i + rows, first), ahead, depth});
+               block + 1 == depths.count ? &part : nullptr, {a.From(i + rows, first), ahead, depth},
+               {next_block, strip + 1 == strips.count ? depths.size : 0, n});
       right.unpacked = {};
     }
   }
