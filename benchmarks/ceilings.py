@@ -20,8 +20,10 @@ from jax_devops.cli.cases import Case
 
 _VECTOR_BYTES = {"avx512": 64, "avx2": 32, "baseline": 16}
 SIZES = [2**power for power in (16, 18, 20, 22, 23, 24, 25, 26, 27, 28)]
-# Each trial lasts about 10 ms, against which starting the threads is nothing.
-_FMA_ROUNDS, _TRIAL_BYTES, _TRIALS = 5_000_000, 2**28, 25
+# Each trial lasts 5 to 10 ms, against which starting the threads is nothing.
+_FMA_ROUNDS, _TRIAL_BYTES, _TRIALS = 2_500_000, 2**28, 25
+# A core that is shared with other machines is seldom free, and two at once more seldom still.
+_FMA_REPEATS = 20
 
 
 @functools.cache
@@ -58,7 +60,9 @@ def _best_rate(loop: Callable[..., int], floats: int, threads: int, *counts: int
 @functools.cache
 def flops(threads: int) -> float:
     """In float32, per second."""
-    return _best_rate(_loops().multiply_add, 3, threads, _FMA_ROUNDS)
+    return max(
+        _best_rate(_loops().multiply_add, 3, threads, _FMA_ROUNDS) for _ in range(_FMA_REPEATS)
+    )
 
 
 @dataclasses.dataclass(frozen=True)

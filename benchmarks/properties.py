@@ -45,7 +45,7 @@ def bfloat16(session: Session) -> Section | None:
 
 def time_compute_bound(only: str, seconds: float) -> dict[str, float]:
     session = Session(only, seconds=seconds)
-    return {str(case): session.alone(case) for case in progress(session.select(_COMPUTE_BOUND))}
+    return {str(case): session.alone(case)[0] for case in progress(session.select(_COMPUTE_BOUND))}
 
 
 def threads(session: Session) -> Section | None:
@@ -53,10 +53,13 @@ def threads(session: Session) -> Section | None:
     if cores() < 2 or not session.select(_COMPUTE_BOUND):
         return None
     # XLA sizes its pool once, by the cores that the process may use.
-    one, two = (
-        in_new_process(__name__, "time_compute_bound", session.only, session.seconds, core_count=n)
-        for n in (1, 2)
-    )
+    runs = [
+        in_new_process(
+            __name__, "time_compute_bound", session.only, session.seconds / 3, core_count=n
+        )
+        for n in (1, 2) * 3
+    ]
+    one, two = ({k: min(run[k] for run in runs[n::2]) for k in runs[0]} for n in (0, 1))
     rows = [[k, milliseconds(one[k]), milliseconds(two[k]), ratio(one[k] / two[k])] for k in one]
     return _section("Threads", ["Time in ms", "one core", "two cores", "speed-up"], rows)
 
@@ -115,7 +118,7 @@ def scaling(session: Session) -> Section | None:
     rows, larger = [], {str(small): (small, large) for small, large in _GROWTH}
     for name in progress(session.select(larger)):
         small, large = larger[name]
-        short, long = session.alone(small), session.alone(large)
+        short, long = session.alone(small, large)
         rows.append(
             [name, milliseconds(short), large.sizes, milliseconds(long), ratio(long / short)]
         )

@@ -55,8 +55,12 @@ class Session:
             field += peer.contenders(case)
         return self.race(field + contenders.xla(case, cpu()))
 
-    def alone(self, case: Case) -> float:
-        """Our time, with XLA only as the judge of the result."""
-        field = contenders.ours(case, "cpu", cpu())
-        contenders.verify(field + contenders.xla(case, cpu())[-1:], case.dtype)
-        return race(field, self.seconds)[contenders.OURS]
+    def alone(self, *cases: Case) -> list[float]:
+        """Our times, in turns, with XLA only as the judge of the results."""
+        field = []
+        for case in cases:
+            ours = contenders.ours(case, "cpu", cpu())
+            contenders.verify(ours + contenders.xla(case, cpu())[-1:], case.dtype)
+            field += [dataclasses.replace(each, name=str(case)) for each in ours]
+        seconds = race(field, self.seconds)
+        return [seconds[str(case)] for case in cases]
