@@ -14,10 +14,13 @@ constexpr int64_t kSharedFloats = 3 << 20;
 constexpr double kTileCost = 350, kWeightCost = 500;
 
 double Cost(const Convolution& conv) {
-  constexpr double kShortProducts = 1.2;  // They run that much slower than long ones.
+  // Short products run that much slower than long ones, and start and end as if they had that many
+  // more channels. Handing the shared operand to other threads has a fixed cost too.
+  constexpr double kShortProducts = 1.2, kExtraChannels = 6, kHandOver = 250'000;
   const double tiles = Tiling(conv).count, channels = conv.channels;
   const double filters = RoundUp(conv.filters, kLanes<float>);
-  return (kShortProducts * kPoints * tiles + kWeightCost) * channels * filters +
+  return kShortProducts * kPoints * tiles * (channels + kExtraChannels) * filters +
+         kWeightCost * channels * filters + kHandOver +
          kTileCost * tiles * (RoundUp(conv.channels, kLanes<float>) + filters);
 }
 

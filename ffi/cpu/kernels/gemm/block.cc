@@ -97,13 +97,15 @@ class Block {
   // Takes each strip from row i on through all panels.
   void Sweep(int64_t i, Lookahead next, ColumnLookahead next_right) {
     const int64_t columns = right_.columns, panels = CeilDiv(columns, kPanel<F>);
-    const bool copied = next.pending();
+    // Shorter rows lie close enough for the hardware's prefetch, and would not repay ours.
+    constexpr int64_t kLeastDepth = 48;
+    const bool in_place = !left_.rows && !next.pending() && right_.depth >= kLeastDepth;
     next.Spread(Max(CeilDiv(rows_ - i, kTileRows), 1) * panels);
     Lookahead results;
     for (FinishUpTo(i); i < rows_;) {
       const int64_t height = StripHeight(rows_ - i);
       const Strip<F> strip = StripAt(i, height);
-      if (!left_.rows && !copied) {
+      if (in_place) {
         next = {{AddressOf(left_.data + (i + height) * left_.stride), left_.stride, 1},
                 Min(rows_ - i - height, kTileRows),
                 right_.depth};
@@ -113,7 +115,9 @@ class Block {
         results = {output_->out.From(i, 0), Min(rows_ - i, kFinishRows), columns};
         results.Spread(CeilDiv(Min(rows_ - i, kFinishRows), kTileRows) * panels);
       }
-      for (int64_t j = 0; j < columns; j += kPanel<F>) {
+      int64_t j = 0;
+      for (; j < columns && (next.pending() || results.pending() || next_right.pending());
+           j += kPanel<F>) {
         const bool is_whole = height == kTileRows && right_.Width(j) == kPanel<F>;
         const int64_t errand_steps = is_whole ? right_.depth / kUnroll : 0;
         Fetch fetch = Idle(j);
@@ -127,6 +131,7 @@ class Block {
         }
         Tile(strip, i, height, j, fetch);
       }
+      for (; j < columns; j += kPanel<F>) Tile(strip, i, height, j, Idle(j));
       FinishUpTo(i += height);
     }
   }
