@@ -156,7 +156,6 @@ CASES = [
     *_moves(),
     _softmax("inner-slabs", "float32", (90, 21, 3)),
     _softmax("long-row", "float32", (1, 50257)),
-    _softmax("kept-rows", "float32", (9, 9001)),
     _softmax("cut-row", "float32", (1, 100003)),
     _softmax("cut-columns", "float32", (1, 5000, 9)),
 ]

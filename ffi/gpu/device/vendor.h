@@ -139,13 +139,4 @@ JAX_DEVOPS_DEVICE T* DynamicShared() {
   return reinterpret_cast<T*>(dynamic_shared);
 }
 
-// Hides where `value` comes from, so that NVIDIA's compiler holds neither its parts nor what
-// follows from it in registers. AMD holds such values in scalar ones, which are not scarce.
-JAX_DEVOPS_DEVICE int64_t Afresh(int64_t value) {
-#if !defined(__AMDGCN__)
-  asm volatile("" : "+l"(value));
-#endif
-  return value;
-}
-
 }  // namespace jax_devops::gpu

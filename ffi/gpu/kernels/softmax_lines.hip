@@ -10,30 +10,21 @@ namespace jax_devops::gpu {
 
 // Combines a value over the threads of a line. `scratch` has a place for each thread of the block.
 template <class C, class Combine>
-JAX_DEVOPS_DEVICE C ReduceLine(int column_bits, int lane_bits, C value, Combine combine,
-                               C* scratch) {
-  const int columns = 1 << column_bits, span = columns << lane_bits;
-  const auto across_lanes = [&](int end) {
+JAX_DEVOPS_DEVICE C ReduceLine(const LineParams& p, C value, Combine combine, C* scratch) {
+  const int columns = 1 << p.column_bits, span = columns << p.lane_bits;
 #pragma nounroll
-    for (int mask = columns; mask < end; mask *= 2) value = combine(value, ShuffleXor(value, mask));
-    return value;
-  };
-  across_lanes(Min(span, kWaveSize));
+  for (int mask = columns; mask < Min(span, kWaveSize); mask *= 2) {
+    value = combine(value, ShuffleXor(value, mask));
+  }
   const int step = Max(columns, kWaveSize);
   if (span <= step) return value;
   scratch[ThreadIndex()] = value;
   Barrier();
-  // The lanes of a wave that have the same column share out the waves' values, each in its own
-  // bank. For a row there are lanes enough to take one each.
-  const int sharers = Min(step >> column_bits, span >> __builtin_ctz(step));
-  scratch += ThreadIndex() & (~(span - 1) | (step - 1));
-  scratch += (ThreadIndex() >> column_bits & (sharers - 1)) * step;
+  scratch += ThreadIndex() & (~(span - 1) | (columns - 1));
   value = scratch[0];
-#pragma unroll 4
-  for (int wave = sharers * step; columns > 1 && wave < span; wave += sharers * step) {
-    value = combine(value, scratch[wave]);
-  }
-  return across_lanes(columns * sharers);
+#pragma nounroll
+  for (int wave = step; wave < span; wave += step) value = combine(value, scratch[wave]);
+  return value;
 }
 
 // One thread's part of a line, in items of N elements.
@@ -59,9 +50,8 @@ class Line {
     // Up to N - 1 elements at either end of a row lie outside its aligned packs; each is a lane's.
     const int head = Min<int64_t>(-start & (N - 1), length);
     const int64_t items = u64(length - head) / N, loose = length - items * N;
-    loose_ =
-        N > 1 ? Afresh(lane_ < loose ? start + lane_ + (lane_ < head ? 0 : items * N) : -1) : -1;
-    first_ = Afresh(start + head + lane_ * N * inner);
+    loose_ = N > 1 && lane_ < loose ? start + lane_ + (lane_ < head ? 0 : items * N) : -1;
+    first_ = start + head + lane_ * N * inner;
     items_ = (items - lane_ + (1 << p.lane_bits) - 1) >> p.lane_bits;
   }
 
@@ -89,8 +79,7 @@ class Line {
 
     const Sum own = sum;
     sum.Share([&](C value, auto combine, int turn) {
-      return ReduceLine(N > 1 ? 0 : p_.column_bits, p_.lane_bits, value, combine,
-                        DynamicShared<C>() + turn * p_.threads);
+      return ReduceLine(p_, value, combine, DynamicShared<C>() + turn * p_.threads);
     });
     if (p_.pass == LinePass::kSumSegments) {
       if (ThreadIndex() >> p_.column_bits == 0) SegmentSum(0) = sum;
@@ -162,10 +151,10 @@ class Line {
     }
   }
 
-  // Each thread reads back just what it wrote.
+  // Only the largest blocks keep anything. Each thread reads back just what it wrote.
   JAX_DEVOPS_DEVICE T* KeptPlace(int item, int input) const {
-    T* places = reinterpret_cast<T*>(DynamicShared<C>() + 2 * p_.threads);
-    return places + (((item - kHeld) * kInputs + input) * p_.threads + ThreadIndex()) * N;
+    T* places = reinterpret_cast<T*>(DynamicShared<C>() + 2 * kMaxLineThreads);
+    return places + (((item - kHeld) * kInputs + input) * kMaxLineThreads + ThreadIndex()) * N;
   }
 
   JAX_DEVOPS_DEVICE void Keep(int item, const Chunk<kStreamed>& chunk) const {

@@ -65,15 +65,6 @@ void RunSlabs(const Problem& op, const Stream& stream) {
                     Divisor(op.length)});
 }
 
-// Whether a compute unit holds the rows of two blocks of half the size, with the help of shared
-// memory. One then loads while the other sums.
-bool SuitsHalfBlocks(const Problem& op, int held, const Device& device) {
-  constexpr int kThreads = kMaxLineThreads / 2;
-  const int64_t kept = CeilDiv(op.length / op.pack_size(), kThreads) - held;
-  return op.outer > device.compute_units &&
-         2 * kThreads * (kept * 16 * op.inputs + kSumBytes) < device.shared_bytes;
-}
-
 void RunLines(const Problem& op, const Stream& stream) {
   const Device& device = DeviceOf(stream);
   const bool rows = op.inner == 1 && op.aligned() && !op.is_short();
@@ -86,7 +77,6 @@ void RunLines(const Problem& op, const Stream& stream) {
   const int least_bits = !rows ? 0 : item == 8 && op.length % item ? 4 : 3;
   const int most_bits = CeilLog2(kMaxLineThreads) - Min(CeilLog2(op.inner), kColumnBits);
   p.lane_bits = std::clamp(CeilLog2(CeilDiv(op.length / item, held)), least_bits, most_bits);
-  if (rows && p.lane_bits == most_bits && SuitsHalfBlocks(op, held, device)) --p.lane_bits;
   p.column_bits = Min(CeilLog2(op.inner), Max(CeilLog2(kLeastThreads) - p.lane_bits, kColumnBits));
   const int span = 1 << (p.column_bits + p.lane_bits);
   p.threads = Max(span, kLeastThreads);

@@ -68,7 +68,7 @@ struct Work {
 template <class B>
 JAX_DEVOPS_DEVICE Work FindWork(const Product& p) {
   int64_t index = BlockIndex(p.grid);
-  if constexpr (B::kLarge) index = Afresh(index);
+  if constexpr (B::kLarge) index = tile::Afresh(index);
   Work work;
   const int64_t in_band = p.band_height.Peel(index);
   work.column = p.column_tiles.Peel(index) * B::kColumns;

@@ -169,6 +169,15 @@ JAX_DEVOPS_DEVICE uint32_t RoundPair(float first, float second) {
   return As<uint32_t>(__builtin_convertvector(Vector<float, 2>{first, second}, Vector<T, 2>));
 }
 
+// Makes NVIDIA's compiler compute again what follows from `value`, and not hold it in registers.
+// AMD holds such values in scalar ones, which are not scarce.
+JAX_DEVOPS_DEVICE int64_t Afresh(int64_t value) {
+#if !defined(__AMDGCN__)
+  asm volatile("" : "+l"(value));
+#endif
+  return value;
+}
+
 // Keeps AMD's scheduler from moving instructions across, where loading ahead would spill.
 JAX_DEVOPS_DEVICE void KeepOrder() {
 #if defined(__AMDGCN__)
