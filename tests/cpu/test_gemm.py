@@ -82,6 +82,16 @@ def test_16_bit_sums_stay_in_float32_across_blocks_and_slices(dtype, m):
         assert (result == 1).all(), isa
 
 
+@pytest.mark.parametrize("m", [1, 40])
+def test_a_bfloat16_nan_has_the_same_bits_in_every_column(m):
+    """Threads decide which columns end a task, and those are stored by other code."""
+    a = np.full((m, 3), np.nan, jnp.bfloat16)
+    weights = [np.ones((3, n), jnp.bfloat16) for n in (3, 19, 131)]
+    for isa, results in products.on_each_isa(lambda: [on_cpu(a, b) for b in weights]):
+        values = np.concatenate(results, axis=1)
+        assert np.isnan(values).all() and len(np.unique(values.view(np.uint16))) == 1, isa
+
+
 @pytest.mark.ci
 def test_threads_change_no_bit():
     samples = [product(*shape, **flags) for shape in SHAPES.values() for flags in TRANSPOSES[:2]]

@@ -63,9 +63,10 @@ void ConvolveRow(const Convolution& conv, int64_t n, int64_t i, Span columns, co
   const Output output = conv.OutputAt(n, 0, i, columns.first);
   const T *image = conv.x.start.as<T>() + n * conv.x.image, *weights = conv.w.start.as<T>();
   // A tile's jumps from pixel to pixel hide from the hardware that x and y are streams.
-  const bool prefetches = conv.pixels() * channels * int64_t{sizeof(T)} > kCachedBytes;
-  const T* newest_row =
-      image + Clamp(i * h.stride + (h.kernel - 1) * h.dilation - h.pad, 0, h.input) * conv.x.row;
+  const bool prefetches =
+      h.input > 0 && w.input > 0 && conv.pixels() * channels * int64_t{sizeof(T)} > kCachedBytes;
+  const int64_t newest_row =
+      Clamp(i * h.stride + (h.kernel - 1) * h.dilation - h.pad, 0, h.input) * conv.x.row;
 
   for (int64_t next_j = 0; next_j < columns.count; next_j += P) {
     const int64_t j = Min(next_j, columns.count - P), left = (columns.first + j) * w.stride - w.pad;
@@ -85,9 +86,8 @@ void ConvolveRow(const Convolution& conv, int64_t n, int64_t i, Span columns, co
       }
     }
     constexpr int kInputs = P * Max(kStride, 1);
-    const char* ahead =
-        reinterpret_cast<const char*>(newest_row + (left + 2 * kInputs) * next_pixel);
-    const char* results = reinterpret_cast<const char*>(output.out.At<T>(j + 2 * P, 0));
+    const T *ahead = image + (newest_row + Clamp(left + 2 * kInputs, 0, 2 * w.input) * next_pixel),
+            *results = output.out.At<T>(j + 2 * P, 0);
     for (int64_t next_c = 0; next_c < channels; next_c += kWidth) {
       const int64_t c = Min(next_c, channels - kWidth);
       Vec<T> tile[P][kVectors] = {};
@@ -96,14 +96,14 @@ void ConvolveRow(const Convolution& conv, int64_t n, int64_t i, Span columns, co
                                 w.kernel);
       }
       if (prefetches) {
-        constexpr int kBytes = kWidth * sizeof(T);
-        JAX_DEVOPS_UNROLL for (int b = 0; b < kInputs * kBytes; b += kLineBytes) {
-          __builtin_prefetch(ahead + b);
+        constexpr int kLine = kLineBytes / sizeof(T);
+        JAX_DEVOPS_UNROLL for (int e = 0; e < kInputs * kWidth; e += kLine) {
+          __builtin_prefetch(ahead + e);
         }
-        JAX_DEVOPS_UNROLL for (int b = 0; b < P * kBytes; b += kLineBytes) {
-          __builtin_prefetch(results + b, 1);
+        JAX_DEVOPS_UNROLL for (int e = 0; e < P * kWidth; e += kLine) {
+          __builtin_prefetch(results + e, 1);
         }
-        ahead += kInputs * kBytes, results += P * kBytes;
+        ahead += kInputs * kWidth, results += P * kWidth;
       }
       Emit<T, kUnzips<T>>(tile, output, j, c);
     }

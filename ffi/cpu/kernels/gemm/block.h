@@ -3,7 +3,7 @@
 // A tile of kTileRows x kTileVectors registers holds sums. Each step along the summed axis loads
 // one row of a packed panel of the right operand, and broadcasts one element from each row of the
 // left. Tiles sweep left to right, so a strip of the left operand stays in L1 while the packed
-// block streams from L2.
+// block streams from L2. Only the first few strips go down one panel at a time, packing the next.
 #pragma once
 
 #include "cpu/kernels/gemm/lookahead.h"

@@ -94,6 +94,11 @@ JAX_DEVOPS_SIMD void Emit(Vec<T> (&tile)[R][V], const Output& output, int64_t i,
       }
     } else {
       JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) {
+        if constexpr (std::is_same_v<T, BF16>) {
+          // StoreTwo's NaN, since the number of threads can decide which of the two writes it.
+          const Floats x = tile[r][v];
+          tile[r][v] = BitCast<Floats>(BitCast<FloatBits>(x) | BitCast<FloatBits>(x != x));
+        }
         Store(out + r * stride + v * kLanes<T>, tile[r][v], lanes);
       }
     }

@@ -1,4 +1,4 @@
-// The epilogue of sums that are in memory: for results that are narrowed, transposed or strided.
+// The epilogue of sums that are in memory: for edges, and float16, transposed or strided results.
 #include "cpu/kernels/gemm/epilogue.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
