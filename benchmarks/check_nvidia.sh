@@ -46,7 +46,7 @@ attempt() {
     status=0
     timeout --kill-after=5 $((end > SECONDS ? end - SECONDS : 1)) "${@:2}" > "$1" 2>&1 &
     wait $! 2> /dev/null || status=$?
-    [[ $status == 139 && $(< "$1") == "========= COMPUTE-SANITIZER" ]] || break
+    [[ $status == 139 && $(grep -v '^timeout: ' "$1") == "========= COMPUTE-SANITIZER" ]] || break
   done
   return $status
 }

@@ -1,4 +1,4 @@
-"""The table of docs/gpu-bandwidth.md: `python -m benchmarks.gpu_bandwidth cuda`, or `hip`."""
+"""Prints the memory-bound ops' share of the bandwidth of a copy, on the device of a back end."""
 
 import argparse
 import functools

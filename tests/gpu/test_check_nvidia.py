@@ -61,7 +61,10 @@ def test_a_step_that_fails_fails_the_script(run, variables, line):
     assert line in done.stdout
 
 
-@pytest.mark.parametrize(("printed", "status"), [("", 0), ("echo relu;", 1)])
+@pytest.mark.parametrize(
+    ("printed", "status"),
+    [("", 0), ("echo timeout: the monitored command dumped core;", 0), ("echo relu;", 1)],
+)
 def test_only_a_crash_of_the_sanitizer_at_its_start_is_tried_again(run, tmp_path, printed, status):
     (tmp_path / "compute-sanitizer").write_text(
         '#!/bin/sh\necho "========= COMPUTE-SANITIZER"\n'
