@@ -44,11 +44,8 @@ JAX_DEVOPS_SIMD void PrefetchTile(const Matrix& out, int64_t i, int64_t j, int64
   const int64_t bytes = out.start.bytes(), stride = out.row * bytes;
   const char* row = out.start.as<char>() + i * stride + j * bytes;
   for (int64_t r = 0; r < rows; ++r, row += stride) {
-    __builtin_prefetch(row, 1);
-    if constexpr (kPanel<F> * sizeof(F) > kLineBytes) {
-      for (int64_t at = kLineBytes; at < kPanel<F> * bytes; at += kLineBytes) {
-        __builtin_prefetch(row + at, 1);
-      }
+    for (int c = 0; c < kPanel<F>; c += kLineBytes / sizeof(F)) {
+      __builtin_prefetch(row + c * bytes, 1);
     }
   }
 }
@@ -102,7 +99,8 @@ class Block {
     const bool in_place = !left_.rows && !next.pending() && right_.depth >= kLeastDepth;
     next.Spread(Max(CeilDiv(rows_ - i, kTileRows), 1) * panels);
     Lookahead results;
-    for (FinishUpTo(i); i < rows_;) {
+    FinishUpTo(i);  // Lead may have taken every row.
+    while (i < rows_) {
       const int64_t height = StripHeight(rows_ - i);
       const Strip<F> strip = StripAt(i, height);
       if (in_place) {
