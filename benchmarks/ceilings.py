@@ -21,9 +21,9 @@ from jax_devops.cli.cases import Case
 _VECTOR_BYTES = {"avx512": 64, "avx2": 32, "baseline": 16}
 SIZES = [2**power for power in (16, 18, 20, 22, 23, 24, 25, 26, 27, 28)]
 # Each trial lasts 5 to 10 ms, against which starting the threads is nothing.
-_FMA_ROUNDS, _TRIAL_BYTES, _TRIALS = 2_500_000, 2**28, 25
+_FMA_ROUNDS, _TRIAL_BYTES = 2_500_000, 2**28
 # A core that is shared with other machines is seldom free, and two at once more seldom still.
-_FMA_REPEATS = 20
+_FMA_TRIALS, _BANDWIDTH_TRIALS = 500, 25
 
 
 @functools.cache
@@ -41,7 +41,9 @@ def _loops() -> ctypes.CDLL:
     return loops
 
 
-def _best_rate(loop: Callable[..., int], floats: int, threads: int, *counts: int) -> float:
+def _best_rate(
+    loop: Callable[..., int], floats: int, threads: int, trials: int, *counts: int
+) -> float:
     """Runs `loop` on that many threads, each with floats of its own."""
     buffers = [np.full(floats + 16, 0.5, np.float32) for _ in range(threads)]
 
@@ -51,7 +53,7 @@ def _best_rate(loop: Callable[..., int], floats: int, threads: int, *counts: int
 
     rates = []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(_TRIALS):
+        for _ in range(trials):
             begin = time.perf_counter()
             rates.append(sum(pool.map(work, buffers)) / (time.perf_counter() - begin))
     return max(rates)
@@ -60,9 +62,7 @@ def _best_rate(loop: Callable[..., int], floats: int, threads: int, *counts: int
 @functools.cache
 def flops(threads: int) -> float:
     """In float32, per second."""
-    return max(
-        _best_rate(_loops().multiply_add, 3, threads, _FMA_ROUNDS) for _ in range(_FMA_REPEATS)
-    )
+    return _best_rate(_loops().multiply_add, 3, threads, _FMA_TRIALS, _FMA_ROUNDS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +78,9 @@ def bandwidth(size: int) -> Bandwidth:
     """With `size` bytes in use, spread over all cores."""
     floats, rounds = size // 4 // cores(), max(_TRIAL_BYTES * cores() // 2 // size, 1)
     loops = (_loops().read_floats, _loops().copy_floats)
-    return Bandwidth(*(_best_rate(loop, floats, cores(), floats, rounds) for loop in loops))
+    return Bandwidth(
+        *(_best_rate(loop, floats, cores(), _BANDWIDTH_TRIALS, floats, rounds) for loop in loops)
+    )
 
 
 def least_seconds(case: Case) -> tuple[float, str]:

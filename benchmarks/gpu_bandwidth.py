@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import jax_devops as jd
 from jax_devops.cli import contenders
 from jax_devops.cli.compare import tolerance
-from jax_devops.cli.timing import race
+from jax_devops.cli.timing import Contender, race
 
 Call = Callable[..., jax.Array]
 
@@ -63,8 +63,10 @@ def _error(got: jax.Array, want: jax.Array) -> jax.Array:
     return jnp.abs(got.astype(jnp.float32) - want).max() / jnp.abs(want).max()
 
 
-def _cell(call: Call, example: tuple[int, ...], dtype: Any, backend: str, size: int) -> str:
-    """Percent of the bandwidth of a copy that moves as many bytes, with plain JAX's in brackets."""
+def _cell(
+    call: Call, example: tuple[int, ...], dtype: Any, backend: str, size: int, copy: Contender
+) -> str:
+    """Percent of the bandwidth of `copy`, which moves `size` bytes; plain JAX's in brackets."""
     one = jax.ShapeDtypeStruct((1, *example), dtype)
     result = jax.eval_shape(functools.partial(call, backend="xla"), one)
     moved = sum(each.size * each.dtype.itemsize for each in (one, result))
@@ -76,8 +78,6 @@ def _cell(call: Call, example: tuple[int, ...], dtype: Any, backend: str, size: 
     )
     if not _error(ours.start(), plain.start()) <= 4 * tolerance(dtype) + tolerance(result.dtype):
         return "WRONG"
-    copy = contenders.jitted("copy", jnp.negative, _noise((size // 8,), jnp.float32))
-    copy.wait(copy.start())
     seconds = race([ours, plain, copy], seconds=0.03)
     shares = [100 * count * moved / size * seconds["copy"] / seconds[n] for n in (backend, "xla")]
     return "{:.0f} ({:.0f})".format(*shares)
@@ -88,10 +88,13 @@ def main() -> None:
     parser.add_argument("backend")
     parser.add_argument("--mebibytes", type=int, default=1024, help="read and written by a call")
     options = parser.parse_args()
+    size = options.mebibytes << 20
+    copy = contenders.jitted("copy", jnp.negative, _noise((size // 8,), jnp.float32))
+    copy.wait(copy.start())
     print("| Call | Operand | float32 | bfloat16 |\n| --- | --- | --- | --- |")
     for name, call, example in ROWS:
         cells = [
-            _cell(call, example, dtype, options.backend, options.mebibytes << 20)
+            _cell(call, example, dtype, options.backend, size, copy)
             for dtype in (jnp.float32, jnp.bfloat16)
         ]
         shape = ", ".join(map(str, ("N", *example)))

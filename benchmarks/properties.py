@@ -79,17 +79,17 @@ def overhead(session: Session) -> Section | None:
     rows = []
     for case in progress(session.select(_TINY)):
         ours = contenders.ours(case, "cpu", cpu())[:1]
-        contenders.verify(ours + contenders.xla(case, cpu())[:1], case.dtype)
+        same = contenders.xla(case, cpu())[0]
+        contenders.verify([*ours, same], case.dtype)
         # JAX's dispatch costs something for each operand, whatever is done with it.
         operands = jax.device_put([jnp.ones(8) + i for i in range(len(case.operands))], cpu())
         peers = [
-            contenders.xla(case, cpu())[0],
             contenders.jitted("negate", jnp.negative, operands[0]),
             contenders.jitted("add", lambda *terms: sum(terms, 1), *operands),
         ]
         for contender in peers:
             contender.result()
-        taken = {k: 1e6 * v for k, v in race([*ours, *peers], session.seconds).items()}
+        taken = {k: 1e6 * v for k, v in race([*ours, same, *peers], session.seconds).items()}
         times = [figure(taken[name]) for name in (OURS, "XLA")]
         rows.append(
             [str(case), *times, *(f"{taken[OURS] - taken[k]:+.1f}" for k in ("negate", "add"))]
