@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.machine import cores
 from jax_devops import _native
-from jax_devops.cli.cases import Case
+from jax_devops.core.samples import Sample
 
 _VECTOR_BYTES = {"avx512": 64, "avx2": 32, "baseline": 16}
 SIZES = [2**power for power in (16, 18, 20, 22, 23, 24, 25, 26, 27, 28)]
@@ -83,7 +83,7 @@ def bandwidth(size: int) -> Bandwidth:
     )
 
 
-def least_seconds(case: Case) -> tuple[float, str]:
+def least_seconds(case: Sample) -> tuple[float, str]:
     """The time that the binding ceiling allows, and that ceiling's name."""
     # The measured size below is at least as fast as the case's own, so this stays a ceiling.
     rates = bandwidth(max((size for size in SIZES if size <= case.bytes), default=SIZES[0]))

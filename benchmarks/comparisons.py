@@ -7,11 +7,13 @@ from benchmarks.machine import cores
 from benchmarks.report import Race, Section, of_races
 from benchmarks.session import Session
 from jax_devops.cli import workloads
-from jax_devops.cli.cases import Case
 from jax_devops.cli.output import figure, progress
+from jax_devops.core.samples import Sample
 
 
-def _compare(session: Session, title: str, cases: Sequence[Case], note: str = "") -> Section | None:
+def _compare(
+    session: Session, title: str, cases: Sequence[Sample], note: str = ""
+) -> Section | None:
     races = [
         Race(str(case), session.against_peers(case), ceilings.least_seconds(case))
         for case in progress(session.select(cases))

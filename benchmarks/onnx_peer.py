@@ -6,8 +6,8 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks.machine import cores
-from jax_devops.cli.cases import Case
 from jax_devops.cli.timing import Contender
+from jax_devops.core.samples import Sample
 
 NAME = "ONNX Runtime"
 VERSION = onnxruntime.__version__
@@ -17,7 +17,7 @@ _ACTIVATIONS = ("x", "a", "q", "k", "v")
 _PLAIN_NODES = {"relu": "Relu", "leaky_relu": "LeakyRelu", "celu": "Celu", "round": "Round"}
 
 
-def _node(case: Case) -> tuple[str, dict[str, Any]] | None:
+def _node(case: Sample) -> tuple[str, dict[str, Any]] | None:
     params = case.params
     match case.op:
         case "softmax":
@@ -36,7 +36,7 @@ def _node(case: Case) -> tuple[str, dict[str, Any]] | None:
     return (_PLAIN_NODES[case.op], {}) if case.op in _PLAIN_NODES else None
 
 
-def contenders(case: Case) -> list[Contender]:
+def contenders(case: Sample) -> list[Contender]:
     node = _node(case)
     if node is None:
         return []

@@ -10,14 +10,19 @@ from benchmarks.machine import cores, in_new_process
 from benchmarks.report import Section, milliseconds, ratio
 from benchmarks.session import Session, cpu
 from jax_devops.cli import contenders
-from jax_devops.cli.cases import Case, attention, conv, cross, gemm, im2col, unary
 from jax_devops.cli.compare import mismatch, tolerance
 from jax_devops.cli.contenders import OURS
 from jax_devops.cli.output import figure, progress
 from jax_devops.cli.timing import race
 from jax_devops.cli.workloads import HEADLINE
+from jax_devops.core.samples import Sample, unary
+from jax_devops.ops.attention import attention_sample
+from jax_devops.ops.conv import conv_sample
+from jax_devops.ops.cross import cross_sample
+from jax_devops.ops.gemm import gemm_sample
+from jax_devops.ops.im2col import im2col_sample
 
-_PRODUCTS = [case for case in HEADLINE if case.flops]
+_PRODUCTS = [case for case in HEADLINE if case.info.product]
 # Operations per byte above which the multiply-adds bind on any current CPU.
 _COMPUTE_BOUND = [case for case in _PRODUCTS if case.flops > 30 * case.bytes]
 
@@ -67,10 +72,10 @@ def threads(session: Session) -> Section | None:
 _TINY = [
     unary("relu", 8),
     unary("softmax", 2, 8),
-    cross(3),
-    gemm(4, 4, 4),
-    conv((1, 2, 4, 4), 2, 3),
-    attention(1, 4, 4, 8),
+    cross_sample(3),
+    gemm_sample(4, 4, 4),
+    conv_sample((1, 2, 4, 4), 2, 3),
+    attention_sample(1, 4, 4, 8),
 ]
 
 
@@ -100,16 +105,19 @@ def overhead(session: Session) -> Section | None:
 
 # The larger of each pair has ten times the work.
 _GROWTH = [
-    (gemm(400, 512, 512), gemm(4000, 512, 512)),
-    (gemm(512, 400, 512), gemm(512, 4000, 512)),
-    (conv((2, 64, 28, 28), 64, 3), conv((20, 64, 28, 28), 64, 3)),
-    (conv((1, 32, 40, 64), 32, 3), conv((1, 32, 400, 64), 32, 3)),
-    (attention(4, 256, 400, 64), attention(4, 256, 4000, 64)),
-    (attention(2, 512, 512, 64, causal=True), attention(20, 512, 512, 64, causal=True)),
+    (gemm_sample(400, 512, 512), gemm_sample(4000, 512, 512)),
+    (gemm_sample(512, 400, 512), gemm_sample(512, 4000, 512)),
+    (conv_sample((2, 64, 28, 28), 64, 3), conv_sample((20, 64, 28, 28), 64, 3)),
+    (conv_sample((1, 32, 40, 64), 32, 3), conv_sample((1, 32, 400, 64), 32, 3)),
+    (attention_sample(4, 256, 400, 64), attention_sample(4, 256, 4000, 64)),
+    (
+        attention_sample(2, 512, 512, 64, causal=True),
+        attention_sample(20, 512, 512, 64, causal=True),
+    ),
     (unary("softmax", 200, 1000), unary("softmax", 2000, 1000)),
     (unary("softmax", 8, 25_000), unary("softmax", 8, 250_000)),
     (unary("celu", 200_000), unary("celu", 2_000_000)),
-    (im2col((1, 32, 28, 28), 3), im2col((10, 32, 28, 28), 3)),
+    (im2col_sample((1, 32, 28, 28), 3), im2col_sample((10, 32, 28, 28), 3)),
 ]
 
 
@@ -120,12 +128,12 @@ def scaling(session: Session) -> Section | None:
         small, large = larger[name]
         short, long = session.alone(small, large)
         rows.append(
-            [name, milliseconds(short), large.sizes, milliseconds(long), ratio(long / short)]
+            [name, milliseconds(short), large.label, milliseconds(long), ratio(long / short)]
         )
     return _section("Scaling", ["Case", "ms", "ten times the work", "ms", "growth"], rows)
 
 
-_LONG = attention(4, 16384, 16384, 64, causal=True)
+_LONG = attention_sample(4, 16384, 16384, 64, causal=True)
 _MEMORY = {str(case): case for case in (_LONG, _LONG.using(backward=True))}
 
 
@@ -136,7 +144,7 @@ def _status_bytes(field: str) -> int:
 
 def peak_above_idle(name: str) -> int:
     """Bytes of resident memory, with operands, results and compilation."""
-    case: Case = _MEMORY[name]
+    case: Sample = _MEMORY[name]
     jnp.negative(jnp.ones(8)).block_until_ready()
     idle = _status_bytes("VmRSS")
     (contender,) = contenders.ours(case, "cpu", cpu())

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import jax
 
 from jax_devops.cli import contenders
-from jax_devops.cli.cases import Case
 from jax_devops.cli.timing import Contender, race
+from jax_devops.core.samples import Sample
 
 T = TypeVar("T")
 
@@ -49,13 +49,13 @@ class Session:
             field = [contender for contender in field if contender.name != "XLA"]
         return race(field, self.seconds)
 
-    def against_peers(self, case: Case) -> dict[str, float]:
+    def against_peers(self, case: Sample) -> dict[str, float]:
         field = contenders.ours(case, "cpu", cpu())
         for peer in () if case.backward else self.peers.values():
             field += peer.contenders(case)
         return self.race(field + contenders.xla(case, cpu()))
 
-    def alone(self, *cases: Case) -> list[float]:
+    def alone(self, *cases: Sample) -> list[float]:
         """Our times, in turns, with XLA only as the judge of the results."""
         field = []
         for case in cases:

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.machine import cores
-from jax_devops.cli.cases import Case
 from jax_devops.cli.timing import Contender
+from jax_devops.core.samples import Sample
 
 NAME = "PyTorch"
 VERSION = torch.__version__
@@ -59,7 +59,7 @@ def contender(start: Callable[[], Any]) -> Contender:
     return Contender(NAME, start, fetch=lambda result: result.numpy())
 
 
-def contenders(case: Case) -> list[Contender]:
+def contenders(case: Sample) -> list[Contender]:
     if case.op not in FUNCTIONS:
         return []
     layouts = [False, True] if case.op == "conv" else [False]

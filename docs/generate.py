@@ -11,8 +11,10 @@ import jax
 import jax_devops as jd
 from jax_devops.backend.ascend import Ascend
 from jax_devops.backend.choice import BACKENDS
-from jax_devops.cli.cases import Case
-from jax_devops.cli.check_cases import INTEGERS, SMALL, abbreviate, in_every_dtype
+from jax_devops.cli.output import abbreviate
+from jax_devops.core.dtypes import INTEGER_NAMES
+from jax_devops.core.registry import REGISTRY
+from jax_devops.core.samples import Sample
 
 FOLDER = Path(__file__).resolve().parent
 NOTICE = "<!-- Written by `python -m docs.generate`. Change the code, not this page. -->"
@@ -37,7 +39,7 @@ def _entry(name: str, function: Callable[..., Any]) -> str:
 
 def ops_page() -> str:
     sections = {
-        "Ops": {name: getattr(jd, name) for name in jd.shapes.__all__},
+        "Ops": {name: REGISTRY[name].function for name in sorted(REGISTRY)},
         "Drop-ins": {f"nn.{name}": getattr(jd.nn, name) for name in jd.nn.__all__},
         "Back ends and export": {
             name: getattr(jd, name) for name in ("backends", "use_backend", "export_checks")
@@ -73,7 +75,7 @@ _CHIP = "Ascend910B"
 _COLUMNS = {**BACKENDS, "ascend": Ascend(_CHIP)}
 
 
-def _runs(case: Case, backend: Any) -> bool:
+def _runs(case: Sample, backend: Any) -> bool:
     try:
         jax.eval_shape(lambda arrays: case.run(arrays, backend=backend), case.arrays())
     except jd.BackendError:
@@ -82,11 +84,11 @@ def _runs(case: Case, backend: Any) -> bool:
 
 
 def _names(dtypes: Iterable[str]) -> str:
-    return " ".join(map(abbreviate, " ".join(dtypes).replace(" ".join(INTEGERS), "ints").split()))
+    return " ".join(map(abbreviate, " ".join(dtypes).replace(INTEGER_NAMES, "ints").split()))
 
 
 def _dtype_row(op: str) -> list[str]:
-    cases = in_every_dtype([next(case for case in SMALL if case.op == op)])
+    cases = [REGISTRY[op].small[0].using(dtype=dtype) for dtype in REGISTRY[op].dtypes.names]
     row = [f"`{op}`", _names(case.dtype for case in cases)]
     for backend in _COLUMNS.values():
         lacking = [case.dtype for case in cases if not _runs(case, backend)]
@@ -100,7 +102,7 @@ def _kernels(function: Callable[..., Any], arrays: Any, platform: str | None) ->
     return set(re.findall(r"custom_call @jax_devops_[a-z]+_(\w+)", lowered.as_text()))
 
 
-def _gradient_cell(case: Case, backend: Any) -> str:
+def _gradient_cell(case: Sample, backend: Any) -> str:
     def pull_back(arrays: Any) -> Any:
         result, transposed = jax.vjp(lambda x: case.run(x, backend=backend), arrays)
         # Only what the cotangent passes through belongs to the reverse pass.
@@ -114,7 +116,7 @@ def _gradient_cell(case: Case, backend: Any) -> str:
 
 
 def _gradient_row(op: str) -> list[str]:
-    case = next(case for case in SMALL if case.op == op)
+    case = REGISTRY[op].small[0]
     return [f"`{op}`", *(_gradient_cell(case, b) for b in _COLUMNS.values() if b.name != "xla")]
 
 
@@ -135,8 +137,8 @@ def _verification() -> list[list[str]]:
 def support_page() -> str:
     names = [f"`{name}`" for name in _COLUMNS]
     with jax.enable_x64(True):
-        dtypes = [["Op", "Dtypes", *names], *map(_dtype_row, jd.shapes.__all__)]
-    gradients = [["Op", *names[:-1]], *map(_gradient_row, jd.shapes.__all__)]
+        dtypes = [["Op", "Dtypes", *names], *map(_dtype_row, sorted(REGISTRY))]
+    gradients = [["Op", *names[:-1]], *map(_gradient_row, sorted(REGISTRY))]
     parts = [
         NOTICE,
         "# What runs where",

@@ -2,23 +2,26 @@
 
 from jax_devops import _jaxlib_check  # noqa: F401
 
-# isort: split
-from jax_devops import nn, shapes
+# isort: off
 from jax_devops.backend.base import BackendError
 from jax_devops.backend.choice import backends, use_backend
 from jax_devops.backend.targets import export_checks
+
+# Importing an op registers it. `jax-devops check` and `bench` list them in this order.
 from jax_devops.ops.activations import celu, leaky_relu, relu
-from jax_devops.ops.attention import attention
-from jax_devops.ops.batch_norm import batch_norm
-from jax_devops.ops.border import border_align, border_sample
-from jax_devops.ops.cast import cast
-from jax_devops.ops.concat import concat
-from jax_devops.ops.conv import conv
-from jax_devops.ops.cross import cross
-from jax_devops.ops.gemm import gemm
-from jax_devops.ops.im2col import col2im, im2col
-from jax_devops.ops.round import round
 from jax_devops.ops.softmax import softmax
+from jax_devops.ops.cast import cast
+from jax_devops.ops.round import round
+from jax_devops.ops.cross import cross
+from jax_devops.ops.concat import concat
+from jax_devops.ops.batch_norm import batch_norm
+from jax_devops.ops.gemm import gemm
+from jax_devops.ops.conv import conv
+from jax_devops.ops.attention import attention
+from jax_devops.ops.im2col import col2im, im2col
+from jax_devops.ops.border import border_align, border_sample
+
+from jax_devops import nn, shapes
 
 __version__ = "0.1.0"
 

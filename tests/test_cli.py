@@ -13,7 +13,7 @@ import pytest
 
 import jax_devops as jd
 from jax_devops import _native
-from jax_devops.cli import check_cases, main, workloads
+from jax_devops.cli import main, workloads
 from jax_devops.cli.baselines import BASELINES
 from jax_devops.cli.timing import Contender, race
 from jax_devops.core.lowering import Launch
@@ -65,7 +65,7 @@ def test_info(cli):
 
 
 def test_check_and_bench_cover_every_op():
-    checked = {(case.op, case.dtype) for case in check_cases.in_every_dtype(check_cases.SMALL)}
+    checked = {(case.op, case.dtype) for case in workloads.SMALL}
     assert checked == {(op.name, dtype) for op in OPS.values() for dtype in op.dtypes}
     for cases in (workloads.CPU, workloads.GPU):
         assert {case.op for case in cases} == set(OPS)

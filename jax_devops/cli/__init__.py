@@ -7,11 +7,12 @@ import re
 import sys
 from collections.abc import Sequence
 
-from jax_devops import __version__, shapes
+from jax_devops import __version__
 from jax_devops.backend.choice import BACKENDS
 from jax_devops.cli import bench, check, info
-from jax_devops.cli.check_cases import ALL
 from jax_devops.cli.output import UsageError
+from jax_devops.core.dtypes import NAMES
+from jax_devops.core.registry import REGISTRY
 
 COMMANDS = {"info": info, "check": check, "bench": bench}
 
@@ -36,8 +37,8 @@ def _parser() -> argparse.ArgumentParser:
         if module is info:
             continue
         add("--backend", choices=BACKENDS, help="default: each that has kernels and can run here")
-        add("--op", action="append", choices=shapes.__all__, metavar="OP", help="only this op")
-        add("--dtype", action="append", choices=ALL, metavar="DTYPE", help="only this dtype")
+        add("--op", action="append", choices=sorted(REGISTRY), metavar="OP", help="only this op")
+        add("--dtype", action="append", choices=NAMES, metavar="DTYPE", help="only this dtype")
         add("--only", type=pattern, metavar="PATTERN", help="only cases whose name matches")
         add("--quick", action="store_true", help="only small cases, for a sanitizer or an emulator")
     return parser

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 
 from jax_devops.backend.base import BackendError
 from jax_devops.cli import contenders, workloads
-from jax_devops.cli.cases import Case, select
 from jax_devops.cli.contenders import OURS
 from jax_devops.cli.info import describe_device, device_of
 from jax_devops.cli.output import figure, first_line, progress, table
 from jax_devops.cli.timing import race
+from jax_devops.core.samples import Sample
 
 # On a GPU, far more than its cache. On a CPU, as much as the elementwise cases: the time for a
 # much larger result would be that of its page faults.
@@ -27,7 +27,7 @@ def _copy_bandwidth(device: Any, mebibytes: int) -> float:
     return 2 * x.nbytes / race(copies)["copy"]
 
 
-def _measure(case: Case, backend: str) -> dict[str, Any]:
+def _measure(case: Sample, backend: str) -> dict[str, Any]:
     device = device_of(backend)
     row = {"case": str(case), "op": case.op, "dtype": case.dtype}
     try:
@@ -49,7 +49,7 @@ def collect(backend: str, options: argparse.Namespace) -> dict[str, Any]:
     device = device_of(backend)
     kind = "cpu" if device.platform == "cpu" else "gpu"
     cases = workloads.QUICK if options.quick else workloads.CPU if kind == "cpu" else workloads.GPU
-    rows = [_measure(case, backend) for case in progress(select(cases, options))]
+    rows = [_measure(case, backend) for case in progress(workloads.select(cases, options))]
     return {
         "backend": backend,
         "device": describe_device(backend),

@@ -12,25 +12,15 @@ import jax
 import numpy as np
 
 from jax_devops.backend.base import BackendError
-from jax_devops.cli.cases import Case, select
-from jax_devops.cli.check_cases import (
-    ALL,
-    FLOATS,
-    LARGE,
-    SMALL,
-    abbreviate,
-    in_every_dtype,
-    in_floats,
-)
 from jax_devops.cli.compare import mismatch, tolerance
 from jax_devops.cli.info import describe_device, device_of
-from jax_devops.cli.output import first_line, progress, table
+from jax_devops.cli.output import abbreviate, first_line, progress, table
+from jax_devops.cli.workloads import LARGE, SMALL, select
+from jax_devops.core.dtypes import FLOATS, NAMES
+from jax_devops.core.samples import Sample
 
 Arrays = dict[str, Any]
 
-# Their results are defined bit for bit in the operands' own dtype. Float results of the other ops
-# are compared with float64.
-_EXACT = ("relu", "cast", "round", "concat", "im2col")
 # A cell of the table shows the first of these that one of its cases has.
 _STATUSES = ("WRONG", "ERROR", "ok", "refused")
 # Most of the time goes into compiling, which runs in parallel. Each worker holds a large case.
@@ -38,10 +28,10 @@ _MAX_WORKERS = 8
 
 
 def _is_float(x: Any) -> bool:
-    return x.dtype.name in FLOATS
+    return FLOATS.accepts(x.dtype)
 
 
-def _with_gradient(case: Case, backend: str, arrays: Arrays, cotangent: Any) -> Arrays:
+def _with_gradient(case: Sample, backend: str, arrays: Arrays, cotangent: Any) -> Arrays:
     def run(floats: Arrays) -> Any:
         return case.run(arrays | floats, backend=backend)
 
@@ -51,7 +41,7 @@ def _with_gradient(case: Case, backend: str, arrays: Arrays, cotangent: Any) -> 
     return {"jit": result, "grad": pull_back(cotangent)[0]}
 
 
-def _under_test(case: Case, backend: str, examples: list[Arrays], cotangent: Any) -> Arrays:
+def _under_test(case: Sample, backend: str, examples: list[Arrays], cotangent: Any) -> Arrays:
     def program(arrays: Arrays, cotangent: Any, stacked: Arrays) -> Arrays:
         results = _with_gradient(case, backend, arrays, cotangent)
         results["jit"] = case.run(arrays, backend=backend)  # A forward pass may differ under grad.
@@ -65,20 +55,22 @@ def _under_test(case: Case, backend: str, examples: list[Arrays], cotangent: Any
     return jax.device_get(jax.jit(program)(*arguments))
 
 
-def _expected(case: Case, plain: Callable[..., Arrays], examples: list[Arrays], ct: Any) -> Arrays:
+def _expected(
+    case: Sample, plain: Callable[..., Arrays], examples: list[Arrays], ct: Any
+) -> Arrays:
     def prepare(x: np.ndarray) -> Any:
-        wide = _is_float(x) and case.op not in _EXACT
+        wide = _is_float(x) and not case.info.exact
         return jax.device_put(x.astype(np.float64) if wide else x, device_of("cpu"))
 
     each = [jax.device_get(plain(*jax.tree.map(prepare, (x, ct)))) for x in examples]
     return each[0] | {"vmap": np.stack([results["jit"] for results in each])}
 
 
-def _check(case: Case, backend: str, plain: Callable[..., Arrays], vmap: bool) -> Arrays:
+def _check(case: Sample, backend: str, plain: Callable[..., Arrays], vmap: bool) -> Arrays:
     first, examples = next(iter(case.operands)), [case.arrays()]
     if vmap:
         examples.append(examples[0] | {first: case.arrays(seed=1)[first]})
-    cotangent = case.cotangent() if case.dtype in FLOATS and _is_float(case.result) else None
+    cotangent = case.cotangent() if case.dtype in FLOATS.names and _is_float(case.result) else None
     outcome = {"op": case.op, "dtype": case.dtype, "case": str(case)}
     try:
         got = _under_test(case, backend, examples, cotangent)
@@ -87,14 +79,14 @@ def _check(case: Case, backend: str, plain: Callable[..., Arrays], vmap: bool) -
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises a failure as either.
         return outcome | {"status": "ERROR", "detail": first_line(error)}
     want = _expected(case, plain, examples, cotangent)
-    allowed = dict.fromkeys(got, 0 if case.op in _EXACT else tolerance(case.dtype))
+    allowed = dict.fromkeys(got, 0 if case.info.exact else tolerance(case.dtype))
     allowed["grad"] = tolerance(case.dtype)  # That of an exact op may be a sum, as im2col's is.
     faults = (mismatch({mode: got[mode]}, {mode: want[mode]}, allowed[mode]) for mode in got)
     detail = "; ".join(filter(None, faults))
     return outcome | {"status": "WRONG" if detail else "ok", "modes": list(got), "detail": detail}
 
 
-def _check_dtypes(cases: list[Case], backend: str, vmap: bool) -> list[Arrays]:
+def _check_dtypes(cases: list[Sample], backend: str, vmap: bool) -> list[Arrays]:
     """One case in several dtypes. The floats share one compiled float64 definition."""
     plain = jax.jit(functools.partial(_with_gradient, cases[0], "xla"))
     with jax.enable_x64(True):
@@ -102,11 +94,11 @@ def _check_dtypes(cases: list[Case], backend: str, vmap: bool) -> list[Arrays]:
 
 
 def collect(backend: str, options: argparse.Namespace) -> dict[str, Any]:
-    small, large = in_every_dtype(SMALL), in_floats(LARGE)
+    small, large = SMALL, LARGE
     if options.quick:
         dtypes = options.dtype or ("float32", "bfloat16")
         small, large = [case for case in small if case.dtype in dtypes], []
-    groups = itertools.groupby(select(small + large, options), lambda c: f"{c.op} {c.sizes}")
+    groups = itertools.groupby(select(small + large, options), lambda c: f"{c.op} {c.label}")
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_WORKERS))
     try:
         jobs = {}
@@ -128,7 +120,7 @@ def render(run: dict[str, Any]) -> str:
         found = {case["status"] for case in cases if (case["op"], case["dtype"]) == (op, dtype)}
         return next((status for status in _STATUSES if status in found), "")
 
-    dtypes = [dtype for dtype in ALL if any(case["dtype"] == dtype for case in cases)]
+    dtypes = [dtype for dtype in NAMES if any(case["dtype"] == dtype for case in cases)]
     rows = [["op", *map(abbreviate, dtypes)]]
     rows += [[op, *(cell(op, d) for d in dtypes)] for op in dict.fromkeys(c["op"] for c in cases)]
     notes = [f"{c['status']}: {c['case']}: {c['detail']}" for c in cases if c["status"] != "ok"]

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from jax_devops.cli import baselines
-from jax_devops.cli.cases import Case
 from jax_devops.cli.compare import mismatch, tolerance
 from jax_devops.cli.timing import Contender
+from jax_devops.core.samples import Sample
 
 OURS = "ours"
 # For each operand, and "result", that a contender wants in another layout: its order of axes.
@@ -39,7 +39,7 @@ def _wait(result: Any) -> Any:
 
 
 def _contender(
-    name: str, case: Case, run: Callable[..., Any], device: Any, layout: Layout | None = None
+    name: str, case: Sample, run: Callable[..., Any], device: Any, layout: Layout | None = None
 ) -> Contender:
     """With `case.backward` it gives a dict: the "result", and each operand's gradient."""
     orders = layout or {}
@@ -69,7 +69,9 @@ def _contender(
     return jitted(name, program, *on_device, fetch=fetch)
 
 
-def _in_each_layout(name: str, case: Case, run: Callable[..., Any], device: Any) -> list[Contender]:
+def _in_each_layout(
+    name: str, case: Sample, run: Callable[..., Any], device: Any
+) -> list[Contender]:
     contenders = [_contender(name, case, run, device)]
     if case.op == "conv" and "layout" not in case.params:
         run_last = functools.partial(run, layout="NHWC")
@@ -77,11 +79,11 @@ def _in_each_layout(name: str, case: Case, run: Callable[..., Any], device: Any)
     return contenders
 
 
-def ours(case: Case, backend: str, device: Any, name: str = OURS) -> list[Contender]:
+def ours(case: Sample, backend: str, device: Any, name: str = OURS) -> list[Contender]:
     return _in_each_layout(name, case, functools.partial(case.run, backend=backend), device)
 
 
-def xla(case: Case, device: Any) -> list[Contender]:
+def xla(case: Sample, device: Any) -> list[Contender]:
     contenders = []
     if case.op in baselines.BASELINES:
         run = functools.partial(case.call, baselines.BASELINES[case.op])
@@ -91,7 +93,7 @@ def xla(case: Case, device: Any) -> list[Contender]:
     return contenders
 
 
-def cudnn(case: Case, device: Any) -> list[Contender]:
+def cudnn(case: Sample, device: Any) -> list[Contender]:
     """Its fused attention, if it has one for this case and GPU."""
     if case.op != "attention" or case.dtype not in ("float16", "bfloat16"):
         return []

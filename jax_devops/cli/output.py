@@ -1,5 +1,6 @@
 """Tables, progress and errors."""
 
+import re
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
@@ -46,3 +47,8 @@ def figure(value: float | None, unit: str = "") -> str:
 
 def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+
+
+def abbreviate(dtype: str) -> str:
+    """bfloat16 to bf16, uint8 to u8."""
+    return re.sub(r"(loat|(?<=u)int|nt|omplex)(?=\d)", "", dtype)

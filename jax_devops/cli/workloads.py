@@ -1,87 +1,40 @@
-"""What `bench` times."""
+"""What `check` and `bench` run: the sample calls in the ops' records."""
 
-from jax_devops.cli.cases import (
-    attention,
-    batch_norm,
-    border,
-    col2im,
-    concat,
-    conv,
-    cross,
-    gemm,
-    im2col,
-    unary,
-)
-from jax_devops.cli.check_cases import SMALL
+import argparse
+from collections.abc import Iterable
 
-# The rows that the CPU's headline figure is the geometric mean of.
-HEADLINE = [
-    conv((8, 64, 56, 56), 64, 3),
-    conv((8, 256, 14, 14), 256, 3),
-    conv((8, 3, 224, 224), 64, 7, stride=2),
-    conv((8, 256, 56, 56), 64, 1),
-    conv((8, 128, 56, 56), 128, 3, groups=128),
-    attention(12, 512, 512, 64),
-    attention(12, 2048, 2048, 64, causal=True),
-    attention(32, 1, 2048, 128),
-    gemm(1024, 1024, 1024),
-    gemm(128, 768, 3072),
-    gemm(1, 4096, 4096),
-    im2col((8, 64, 28, 28), 3),
-    unary("softmax", 1024, 1024),
-    unary("relu", 1024, 1024),
-    unary("celu", 1024, 1024),
-    unary("round", 1024, 1024),
-    cross(1_000_000, 3),
-]
+from jax_devops.cli.output import UsageError
+from jax_devops.core.dtypes import FLOATS
+from jax_devops.core.registry import REGISTRY
+from jax_devops.core.samples import Sample
 
-OTHER_OPS = [
-    unary("leaky_relu", 1024, 1024),
-    unary("cast", 1024, 1024, dtype="bfloat16"),
-    concat(1024, 256, 512, 256),
-    batch_norm(8, 64, 56, 56),
-    col2im((8, 64, 28, 28), 3),
-    border("border_sample", (2, 128, 32, 32), 1024, 10),
-    border("border_align", (2, 128, 32, 32), 1024, 10),
-]
+_OPS = REGISTRY.values()
 
+SMALL = [case.using(dtype=d) for op in _OPS for case in op.small for d in op.dtypes.names]
+LARGE = [case.using(dtype=d) for op in _OPS for case in op.large for d in FLOATS.names]
+
+# The CPU's headline figure is the geometric mean of these ops' rows. A new op does not join them,
+# so that releases can be compared.
+_HEADLINE = ("conv", "attention", "gemm", "im2col", "softmax", "relu", "celu", "round", "cross")
+HEADLINE = [case for name in _HEADLINE for case in REGISTRY[name].timed_on_cpu]
+OTHER_OPS = [case for op in _OPS if op.name not in _HEADLINE for case in op.timed_on_cpu]
 CPU = HEADLINE + OTHER_OPS
-
-# Each moves hundreds of megabytes: more than a GPU's cache holds, for far longer than a launch.
-_STREAMING = [
-    unary("relu", 8192, 8192),
-    unary("celu", 8192, 8192),
-    unary("softmax", 65536, 1024),
-    unary("softmax", 2048, 32768),
-    batch_norm(64, 256, 56, 56),
-    im2col((32, 64, 56, 56), 3),
-]
-_PRODUCTS = [
-    gemm(4096, 4096, 4096),
-    gemm(8, 8192, 16384),
-    conv((64, 64, 56, 56), 64, 3),
-    conv((128, 256, 14, 14), 256, 3),
-    conv((64, 256, 56, 56), 64, 1),
-    conv((64, 128, 56, 56), 128, 3, groups=128),
-    attention(16, 4096, 4096, 64, batch=2, causal=True),
-    attention(16, 4096, 4096, 128, batch=2, causal=True),
-    attention(32, 1, 4096, 128, batch=16, kv_heads=8),
-]
-
-GPU = [
-    *_STREAMING,
-    unary("leaky_relu", 8192, 8192),
-    unary("round", 8192, 8192),
-    unary("cast", 8192, 8192, dtype="bfloat16"),
-    cross(16_000_000, 3),
-    concat(16384, 1024, 2048, 1024),
-    col2im((32, 64, 56, 56), 3),
-    border("border_sample", (4, 256, 64, 64), 4096, 10),
-    border("border_align", (4, 256, 64, 64), 4096, 10),
-    _PRODUCTS[0],
-    *(case.using(dtype="bfloat16") for case in _STREAMING + _PRODUCTS),
-    *(_PRODUCTS[index].using(dtype="bfloat16", backward=True) for index in (0, 3, 6)),
-]
-
+GPU = sorted(
+    (case for op in _OPS for case in op.timed_on_gpu),
+    key=lambda case: (case.backward, case.dtype != "float32", case.info.product),
+)
 # The baseline of attention takes no mask.
-QUICK = [case for case in SMALL if "mask" not in case.operands]
+QUICK = [case for op in _OPS for case in op.small if "mask" not in case.operands]
+
+
+def select(cases: Iterable[Sample], options: argparse.Namespace) -> list[Sample]:
+    chosen = [
+        case
+        for case in cases
+        if (not options.op or case.op in options.op)
+        and (not options.dtype or case.dtype in options.dtype)
+        and (not options.only or options.only.search(str(case)))
+    ]
+    if not chosen:
+        raise UsageError("no case matches these options")
+    return chosen

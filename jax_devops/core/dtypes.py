@@ -15,6 +15,11 @@ class Dtypes(NamedTuple):
     text: str
     accepts: Callable[[Any], bool]
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Those of NAMES that it accepts."""
+        return tuple(name for name in NAMES if self.accepts(jnp.dtype(name)))
+
 
 def among(text: str, names: str) -> Dtypes:
     return Dtypes(text, frozenset(jnp.dtype(name) for name in names.split()).__contains__)
@@ -22,13 +27,15 @@ def among(text: str, names: str) -> Dtypes:
 
 FLOAT_NAMES = "float16 bfloat16 float32 float64"
 INTEGER_NAMES = "int8 int16 int32 int64 uint8 uint16 uint32 uint64"
+# The dtypes that the handlers know.
+NAMES = (*FLOAT_NAMES.split(), *INTEGER_NAMES.split(), "bool", "complex64", "complex128")
 FLOATS = among("float16, bfloat16, float32 or float64", FLOAT_NAMES)
 INTEGERS = among("an integer dtype", INTEGER_NAMES)
 BOOL = among("bool", "bool")
 ALL = Dtypes(
     "a numeric dtype or bool", lambda dtype: dtype == np.bool_ or jnp.issubdtype(dtype, jnp.number)
 )
-_NATIVE = among("", f"{FLOAT_NAMES} {INTEGER_NAMES} bool complex64 complex128")
+_NATIVE = among("", " ".join(NAMES))
 
 
 def compute_dtype(dtype: Any) -> np.dtype:

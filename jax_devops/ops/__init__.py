@@ -1,1 +1,1 @@
-"""A file per op: its checks, plain-JAX definition, kernel call, derivatives and public function."""
+"""A file per op: its plain-JAX definition, kernel call, derivatives, public function and record."""

@@ -14,9 +14,10 @@ from jax_devops.core import derivatives
 from jax_devops.core.checks import Checks
 from jax_devops.core.dtypes import FLOAT_NAMES, FLOATS, INTEGER_NAMES, among, compute_dtype, widen
 from jax_devops.core.op import Op
+from jax_devops.core.operands import BATCH, normal
+from jax_devops.core.registry import OpInfo, per_result
+from jax_devops.core.samples import Sample, in_both_widths, unary
 from jax_devops.core.signature import elementwise
-
-_REALS = among("a float or an integer dtype", f"{FLOAT_NAMES} {INTEGER_NAMES}")
 
 
 def _relu(x: Array) -> Array:
@@ -66,7 +67,7 @@ def relu(x: ArrayLike, *, backend: str | None = None) -> Array:
     [0.0, 2.0]
     """
     check = Checks("relu")
-    return relu_op(*check.arrays(_REALS, x=x), backend=check.backend(backend))
+    return relu_op(*check.arrays(RELU.dtypes, x=x), backend=check.backend(backend))
 
 
 def leaky_relu(x: ArrayLike, alpha: float = 0.01, *, backend: str | None = None) -> Array:
@@ -77,7 +78,9 @@ def leaky_relu(x: ArrayLike, alpha: float = 0.01, *, backend: str | None = None)
     """
     check = Checks("leaky_relu")
     return leaky_relu_op(
-        *check.arrays(FLOATS, x=x), alpha=check.real("alpha", alpha), backend=check.backend(backend)
+        *check.arrays(LEAKY_RELU.dtypes, x=x),
+        alpha=check.real("alpha", alpha),
+        backend=check.backend(backend),
     )
 
 
@@ -90,7 +93,7 @@ def celu(x: ArrayLike, alpha: float = 1.0, *, backend: str | None = None) -> Arr
     [-0.5, 2.0]
     """
     check = Checks("celu")
-    (x,) = check.arrays(FLOATS, x=x)
+    (x,) = check.arrays(CELU.dtypes, x=x)
     alpha = check.real("alpha", alpha)
     limits = np.finfo(compute_dtype(x.dtype))
     check.require(
@@ -100,3 +103,37 @@ def celu(x: ArrayLike, alpha: float = 1.0, *, backend: str | None = None) -> Arr
         alpha,
     )
     return celu_op(x, alpha=alpha, backend=check.backend(backend))
+
+
+RELU = OpInfo(
+    function=relu,
+    operands=["x"],
+    dtypes=among("a float or an integer dtype", f"{FLOAT_NAMES} {INTEGER_NAMES}"),
+    flops=per_result(1),
+    exact=True,
+    batched=Sample("relu", x=normal(BATCH, 5)),
+    small=[unary("relu", 5, 211)],
+    timed_on_cpu=[unary("relu", 1024, 1024)],
+    timed_on_gpu=in_both_widths(unary("relu", 8192, 8192)),
+)
+LEAKY_RELU = OpInfo(
+    function=leaky_relu,
+    operands=["x"],
+    dtypes=FLOATS,
+    flops=per_result(2),
+    batched=Sample("leaky_relu", x=normal(BATCH, 5), alpha=0.2),
+    small=[unary("leaky_relu", 5, 211, alpha=0.2)],
+    timed_on_cpu=[unary("leaky_relu", 1024, 1024)],
+    timed_on_gpu=[unary("leaky_relu", 8192, 8192)],
+)
+CELU = OpInfo(
+    function=celu,
+    operands=["x"],
+    dtypes=FLOATS,
+    flops=per_result(4),
+    batched=Sample("celu", x=normal(BATCH, 5), alpha=0.7),
+    small=[unary("celu", 5, 211, alpha=1.5)],
+    large=[unary("celu", 1_000_003)],
+    timed_on_cpu=[unary("celu", 1024, 1024)],
+    timed_on_gpu=in_both_widths(unary("celu", 8192, 8192)),
+)

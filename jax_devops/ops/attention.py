@@ -15,6 +15,9 @@ from jax_devops.backend.choice import Choice
 from jax_devops.core.arrays import staged, with_rank
 from jax_devops.core.checks import Checks, Real, Shape
 from jax_devops.core.dtypes import BOOL, FLOATS, INTEGERS
+from jax_devops.core.operands import BATCH, indices, normal
+from jax_devops.core.registry import OpInfo
+from jax_devops.core.samples import Sample, describe, in_bfloat16
 from jax_devops.ops.attention_ops import attention_op
 from jax_devops.ops.attention_plain import OPTIONAL, Form
 
@@ -137,7 +140,7 @@ def attention(
     [[2.0], [3.0]]
     """
     check = Checks("attention")
-    q, k, v = check.arrays(FLOATS, q=q, k=k, v=v)
+    q, k, v = check.arrays(ATTENTION.dtypes, q=q, k=k, v=v)
     causal, grouped = check.flag("causal", causal), check.flag("grouped", grouped)
     for name, x in (("q", q), ("k", k), ("v", v)):
         check.min_rank(name, x, 3 if grouped else 2)
@@ -179,3 +182,81 @@ def attention(
         heads_inside=False,
         backend=check.backend(backend),
     )
+
+
+def _are_known(*numbers: Any) -> bool:
+    return all(isinstance(number, (int, np.integer)) for number in numbers)
+
+
+def _flops(
+    result: Any, q: Any, k: Any, causal: bool, q_offset: Any, kv_length: Any, **_: Any
+) -> int:
+    """Only the keys that a query sees count. Masks, and positions in arrays, hide none."""
+    *batch, queries, value_dim = result.shape
+    keys = k.shape[-2]
+    if _are_known(keys, kv_length):
+        keys = min(keys, max(int(kv_length), 0))
+    seen = queries * keys
+    if causal and _are_known(queries, keys, q_offset):
+        seen = sum(min(max(row + int(q_offset) + 1, 0), keys) for row in range(queries))
+    return 2 * math.prod(batch) * seen * (q.shape[-1] + value_dim)
+
+
+def attention_sample(
+    heads: int, queries: int, keys: int, dim: int, batch: int = 1, kv_heads: int = 0, **params: Any
+) -> Sample:
+    count = describe([batch, heads] if batch > 1 else [heads]) + (
+        f"/{kv_heads}" if kv_heads else ""
+    )
+    label = f"{count} heads, {queries}x{keys}, D {describe([dim], params)}"
+    q, rows = normal(batch, heads, queries, dim), normal(batch, kv_heads or heads, keys, dim)
+    params = {**params, "grouped": True} if kv_heads else params
+    return Sample("attention", q=q, k=rows, v=rows, **params).using(label=label)
+
+
+ATTENTION = OpInfo(
+    function=attention,
+    operands=["q", "k", "v", *OPTIONAL],
+    dtypes=FLOATS,
+    flops=_flops,
+    product=True,
+    gradient_targets=["attention_grad"],
+    batched=Sample(
+        "attention",
+        q=normal(BATCH, 4, 3, 16),
+        k=normal(BATCH, 2, 6, 16),
+        v=normal(BATCH, 2, 6, 16),
+        bias=normal(3, 6),
+        mask=np.arange(6) != 1,
+        causal=True,
+        grouped=True,
+        q_offset=2,
+        kv_length=5,
+    ),
+    small=[
+        attention_sample(2, 37, 37, 32, causal=True),
+        attention_sample(4, 3, 70, 24, kv_heads=2).plus(
+            bias=normal(4, 1, 70),
+            mask=normal(3, 70).of("bool"),
+            kv_length=indices(4, low=0, high=69),
+        ),
+    ],
+    large=[
+        attention_sample(8, 520, 520, 64, causal=True),
+        attention_sample(2, 300, 400, 128),
+        attention_sample(8, 1, 2100, 128, kv_heads=2),
+    ],
+    timed_on_cpu=[
+        attention_sample(12, 512, 512, 64),
+        attention_sample(12, 2048, 2048, 64, causal=True),
+        attention_sample(32, 1, 2048, 128),
+    ],
+    timed_on_gpu=[
+        *in_bfloat16(
+            attention_sample(16, 4096, 4096, 64, batch=2, causal=True),
+            attention_sample(16, 4096, 4096, 128, batch=2, causal=True),
+            attention_sample(32, 1, 4096, 128, batch=16, kv_heads=8),
+        ),
+        *in_bfloat16(attention_sample(16, 4096, 4096, 64, batch=2, causal=True), backward=True),
+    ],
+)

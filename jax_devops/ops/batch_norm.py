@@ -16,6 +16,9 @@ from jax_devops.core.arrays import staged
 from jax_devops.core.checks import Checks
 from jax_devops.core.dtypes import FLOATS, widen
 from jax_devops.core.op import Op
+from jax_devops.core.operands import BATCH, normal, uniform
+from jax_devops.core.registry import OpInfo, per_result
+from jax_devops.core.samples import Sample, describe, in_both_widths
 from jax_devops.core.signature import Signature, batch_labels, with_label
 
 
@@ -63,7 +66,7 @@ def batch_norm(
     [[1.0, 2.0]]
     """
     check = Checks("batch_norm")
-    (x,) = check.arrays(FLOATS, x=x)
+    (x,) = check.arrays(BATCH_NORM.dtypes, x=x)
     check.min_rank("x", x, 1)
     check.require(
         axis is not None or x.ndim != 3,
@@ -81,3 +84,31 @@ def batch_norm(
     epsilon = check.real("epsilon", epsilon)
     check.require(0 <= epsilon < math.inf, "epsilon", "be finite and at least 0", epsilon)
     return _batch_norm(x, vectors, axis=axis, epsilon=epsilon, backend=check.backend(backend))
+
+
+def _vectors(channels: int) -> dict[str, Any]:
+    vector = normal(channels)
+    return {
+        "scale": vector,
+        "bias": vector,
+        "mean": vector,
+        "var": uniform(channels, low=0, high=2),
+    }
+
+
+def _sample(*shape: int, axis: int = 1) -> Sample:
+    sample = Sample("batch_norm", x=normal(*shape), **_vectors(shape[axis]), axis=axis, epsilon=0.1)
+    return sample.using(label=describe(shape, {"axis": axis}))
+
+
+BATCH_NORM = OpInfo(
+    function=batch_norm,
+    operands=["x", "scale", "bias", "mean", "var"],
+    dtypes=FLOATS,
+    flops=per_result(3),
+    batched=Sample("batch_norm", x=normal(BATCH, 3, 2, 2), **_vectors(3)),
+    small=[_sample(2, 5, 7, 9)],
+    large=[_sample(4, 28, 28, 96, axis=3)],
+    timed_on_cpu=[_sample(8, 64, 56, 56)],
+    timed_on_gpu=in_both_widths(_sample(64, 256, 56, 56)),
+)

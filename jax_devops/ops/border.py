@@ -19,6 +19,9 @@ from jax_devops.core.derivatives import Tangent
 from jax_devops.core.dtypes import FLOATS, compute_dtype, widen
 from jax_devops.core.lowering import Launch
 from jax_devops.core.op import Op
+from jax_devops.core.operands import BATCH, normal, uniform
+from jax_devops.core.registry import REGISTRY, OpInfo, per_result
+from jax_devops.core.samples import Sample, describe
 from jax_devops.core.signature import Labels, Signature, batch_labels
 from jax_devops.ops import border_points
 
@@ -161,7 +164,7 @@ def _checked(
     op: Op, axes: Labels, features: Any, boxes: Any, pool_size: Any, backend: Any
 ) -> Array:
     check = Checks(op.name)
-    (features,) = check.arrays(FLOATS, features=features)
+    (features,) = check.arrays(REGISTRY[op.name].dtypes, features=features)
     boxes = check.to_be_widened("boxes", boxes, "features", features.dtype, or_float32=True)
     check.rank("features", features, 4)
     size, got = dict(zip(axes, features.shape[1:], strict=True)), f"shape {features.shape}"
@@ -215,3 +218,34 @@ def border_align(
     [[[[1.0, 1.0, 1.0, 1.0]]]]
     """
     return _checked(align_op, _CHW, features, boxes, pool_size, backend)
+
+
+def _record(
+    function: Callable[..., Array], axes: Labels, gradient: Op, flops: Callable[..., int]
+) -> OpInfo:
+    def call(batch: Any, channels: int, height: int, width: int, count: int, steps: int) -> Sample:
+        size = {"C": channels, "H": height, "W": width}
+        features = normal(batch, *(size[axis] for axis in axes))
+        boxes = uniform(batch, count, 4, low=0, high=min(height, width) - 1)
+        label = f"{describe([batch, channels, height, width])}, {count} boxes of {steps}"
+        return Sample(function.__name__, features=features, boxes=boxes, pool_size=steps).using(
+            label=label
+        )
+
+    return OpInfo(
+        function=function,
+        operands=["features", "boxes"],
+        dtypes=FLOATS,
+        flops=flops,
+        constants=["boxes"],
+        gradient_targets=[gradient.name],
+        batched=call(BATCH, 8, 4, 5, count=3, steps=2),
+        small=[call(2, 12, 6, 7, count=5, steps=3)],
+        timed_on_cpu=[call(2, 128, 32, 32, count=1024, steps=10)],
+        timed_on_gpu=[call(4, 256, 64, 64, count=4096, steps=10)],
+    )
+
+
+# A point takes four multiply-adds, and in border_align a comparison.
+_record(border_sample, _HWC, sample_grad_op, per_result(8))
+_record(border_align, _CHW, align_grad_op, lambda y, pool_size, **_: 9 * (pool_size + 1) * y.size)

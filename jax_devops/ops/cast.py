@@ -18,9 +18,10 @@ from jax_devops.core.derivatives import Tangent
 from jax_devops.core.dtypes import FLOAT_NAMES, FLOATS, INTEGER_NAMES, among
 from jax_devops.core.lowering import Launch
 from jax_devops.core.op import Op
+from jax_devops.core.operands import BATCH, normal
+from jax_devops.core.registry import OpInfo, per_result
+from jax_devops.core.samples import Sample, unary
 from jax_devops.core.signature import Signature, batch_labels
-
-_CASTABLE = among("a float dtype, an integer dtype or bool", f"{FLOAT_NAMES} {INTEGER_NAMES} bool")
 
 
 def _signature(x: Any, *, dtype: np.dtype) -> Signature:
@@ -57,8 +58,8 @@ def _target_dtype(check: Checks, dtype: Any) -> np.dtype:
         asked = jnp.dtype(dtype)
     except (TypeError, ValueError, SyntaxError):
         raise check.wrong_kind("dtype", "a dtype", dtype) from None
-    if not _CASTABLE.accepts(asked):
-        raise TypeError(f"cast: dtype must be {_CASTABLE.text}, got {asked}")
+    if not CAST.dtypes.accepts(asked):
+        raise TypeError(f"cast: dtype must be {CAST.dtypes.text}, got {asked}")
     given = jax.dtypes.canonicalize_dtype(asked)
     if given != asked and dtype is not int and dtype is not float:
         warnings.warn(f"cast: {asked} needs jax_enable_x64, so the result is {given}", stacklevel=3)
@@ -76,7 +77,20 @@ def cast(x: ArrayLike, dtype: DTypeLike, *, backend: str | None = None) -> Array
     """
     check = Checks("cast")
     return cast_op(
-        *check.arrays(_CASTABLE, x=x),
+        *check.arrays(CAST.dtypes, x=x),
         dtype=_target_dtype(check, dtype),
         backend=check.backend(backend),
     )
+
+
+CAST = OpInfo(
+    function=cast,
+    operands=["x"],
+    dtypes=among("a float dtype, an integer dtype or bool", f"{FLOAT_NAMES} {INTEGER_NAMES} bool"),
+    flops=per_result(1),
+    exact=True,
+    batched=Sample("cast", x=normal(BATCH, 5), dtype="float16"),
+    small=[unary("cast", 5, 211, dtype="bfloat16"), unary("cast", 5, 211, dtype="int8")],
+    timed_on_cpu=[unary("cast", 1024, 1024, dtype="bfloat16")],
+    timed_on_gpu=[unary("cast", 8192, 8192, dtype="bfloat16")],
+)

@@ -15,6 +15,9 @@ from jax_devops.core.derivatives import Tangent, is_linear
 from jax_devops.core.dtypes import ALL
 from jax_devops.core.lowering import launch_as_storage
 from jax_devops.core.op import Op
+from jax_devops.core.operands import BATCH, normal
+from jax_devops.core.registry import OpInfo, per_result
+from jax_devops.core.samples import Sample
 from jax_devops.core.signature import Signature, batch_labels, with_label
 
 
@@ -66,7 +69,7 @@ def concat(arrays: Sequence[ArrayLike], axis: int = 0, *, backend: str | None = 
     if not isinstance(arrays, (list, tuple)):
         raise TypeError(f"concat: arrays must be a list or a tuple, got {type(arrays).__name__}")
     check.require(arrays, "arrays", "hold at least one array", "none")
-    parts = check.arrays(ALL, **{f"arrays[{index}]": x for index, x in enumerate(arrays)})
+    parts = check.arrays(CONCAT.dtypes, **{f"arrays[{index}]": x for index, x in enumerate(arrays)})
     first = parts[0]
     check.min_rank("arrays[0]", first, 1)
     last = check.axis("axis", axis, first.ndim)
@@ -81,3 +84,21 @@ def concat(arrays: Sequence[ArrayLike], axis: int = 0, *, backend: str | None = 
             part.shape,
         )
     return concat_op(*parts, axis=last, backend=check.backend(backend))
+
+
+def _sample(rows: int, *widths: int) -> Sample:
+    sample = Sample("concat", arrays=[normal(rows, width) for width in widths], axis=1)
+    return sample.using(label=f"{rows}x({'+'.join(map(str, widths))})")
+
+
+CONCAT = OpInfo(
+    function=concat,
+    operands=["arrays"],
+    dtypes=ALL,
+    flops=per_result(0),
+    exact=True,
+    batched=Sample("concat", arrays=[normal(BATCH, 2, 3), normal(BATCH, 1, 3)], axis=1),
+    small=[_sample(5, 3, 64, 17)],
+    timed_on_cpu=[_sample(1024, 256, 512, 256)],
+    timed_on_gpu=[_sample(16384, 1024, 2048, 1024)],
+)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,9 @@ from jax_devops.core.derivatives import Tangent, is_linear
 from jax_devops.core.dtypes import FLOATS, exact_product, widen
 from jax_devops.core.lowering import Launch
 from jax_devops.core.op import Op
+from jax_devops.core.operands import BATCH, normal
+from jax_devops.core.registry import OpInfo
+from jax_devops.core.samples import Sample, describe, in_bfloat16
 from jax_devops.core.signature import Labels, Signature, batch_labels, with_label
 from jax_devops.ops import epilogue
 from jax_devops.ops.window import Padding, Pair, Window, check_window
@@ -299,7 +303,7 @@ def conv(
     given = {
         name: value for name, value in (("bias", bias), ("residual", residual)) if value is not None
     }
-    x, w, *rest = check.arrays(FLOATS, x=x, w=w, **given)
+    x, w, *rest = check.arrays(CONV.dtypes, x=x, w=w, **given)
     addends = dict(zip(given, rest, strict=True))
     check.rank("x", x, 3, 4)
     check.rank("w", w, 4)
@@ -348,3 +352,70 @@ def conv(
         activation=check.one_of("activation", activation, epilogue.ACTIVATIONS),
         backend=check.backend(backend),
     )
+
+
+def _flops(result: Any, w: Any, layout: str, **_: Any) -> int:
+    return 2 * result.size * math.prod(w.shape[:-1] if layout == "NHWC" else w.shape[1:])
+
+
+def conv_sample(shape: Shape, filters: int, kernel: int, **params: Any) -> Sample:
+    """Of images [N, C, H, W] in either layout, padded by half the kernel unless told otherwise."""
+    batch, channels, height, width = shape
+    depth = channels // params.get("groups", 1)
+    x, w = shape, (filters, depth, kernel, kernel)
+    if params.get("layout") == "NHWC":
+        x, w = (batch, height, width, channels), (kernel, kernel, depth, filters)
+    weights = normal(*w, scale=(depth * kernel**2) ** -0.5)
+    sample = Sample("conv", x=normal(*x), w=weights, **{"padding": kernel // 2, **params})
+    return sample.using(
+        label=f"{kernel}x{kernel}, {describe(shape)} to {describe([filters], params)}"
+    )
+
+
+CONV = OpInfo(
+    function=conv,
+    operands=["x", "w", "bias", "residual"],
+    dtypes=FLOATS,
+    flops=_flops,
+    product=True,
+    gradient_targets=[input_grad_op.name, weight_grad_op.name],
+    batched=Sample(
+        "conv",
+        x=normal(BATCH, 4, 5, 6),
+        w=normal(6, 2, 3, 3),
+        bias=normal(6),
+        residual=normal(BATCH, 6, 3, 3),
+        stride=2,
+        padding=1,
+        groups=2,
+        activation="relu",
+    ),
+    small=[
+        conv_sample((2, 5, 9, 11), 19, 3, activation="gelu").plus(
+            bias=normal(19), residual=normal(2, 19, 9, 11)
+        ),
+        conv_sample((1, 16, 9, 8), 24, 3, stride=2, groups=2, layout="NHWC"),
+        conv_sample((1, 10, 8, 9), 10, 3, groups=10),
+    ],
+    large=[
+        conv_sample((4, 16, 104, 100), 128, 3, layout="NHWC"),
+        conv_sample((2, 64, 28, 28), 64, 3),
+        conv_sample((2, 64, 28, 28), 64, 3, groups=64, layout="NHWC"),
+    ],
+    timed_on_cpu=[
+        conv_sample((8, 64, 56, 56), 64, 3),
+        conv_sample((8, 256, 14, 14), 256, 3),
+        conv_sample((8, 3, 224, 224), 64, 7, stride=2),
+        conv_sample((8, 256, 56, 56), 64, 1),
+        conv_sample((8, 128, 56, 56), 128, 3, groups=128),
+    ],
+    timed_on_gpu=[
+        *in_bfloat16(
+            conv_sample((64, 64, 56, 56), 64, 3),
+            conv_sample((128, 256, 14, 14), 256, 3),
+            conv_sample((64, 256, 56, 56), 64, 1),
+            conv_sample((64, 128, 56, 56), 128, 3, groups=128),
+        ),
+        *in_bfloat16(conv_sample((128, 256, 14, 14), 256, 3), backward=True),
+    ],
+)

@@ -15,12 +15,11 @@ from jax_devops.core.checks import Checks
 from jax_devops.core.derivatives import Tangent, is_linear
 from jax_devops.core.dtypes import FLOAT_NAMES, among, widen
 from jax_devops.core.op import Op
+from jax_devops.core.operands import BATCH, normal
+from jax_devops.core.registry import OpInfo, per_result
+from jax_devops.core.samples import Sample, describe
 from jax_devops.core.signature import Signature, batch_labels, with_label
 
-_DTYPES = among(
-    "a float or complex dtype, int8, int16, int32, int64 or uint8",
-    f"{FLOAT_NAMES} int8 int16 int32 int64 uint8 complex64 complex128",
-)
 _MAX_RANK = 8
 
 
@@ -64,7 +63,7 @@ def cross(a: ArrayLike, b: ArrayLike, axis: int = -1, *, backend: str | None = N
     [0, 0, 1]
     """
     check = Checks("cross")
-    a, b = check.arrays(_DTYPES, a=a, b=b)
+    a, b = check.arrays(CROSS.dtypes, a=a, b=b)
     for name, x in (("a", a), ("b", b)):
         check.require(
             x.ndim <= _MAX_RANK, name, f"have rank {_MAX_RANK} or less", f"shape {x.shape}"
@@ -78,3 +77,22 @@ def cross(a: ArrayLike, b: ArrayLike, axis: int = -1, *, backend: str | None = N
         f"shape {shape}",
     )
     return _cross(a, b, axis=last, backend=check.backend(backend))
+
+
+def cross_sample(*shape: int) -> Sample:
+    return Sample("cross", a=normal(*shape), b=normal(*shape)).using(label=describe(shape))
+
+
+CROSS = OpInfo(
+    function=cross,
+    operands=["a", "b"],
+    dtypes=among(
+        "a float or complex dtype, int8, int16, int32, int64 or uint8",
+        f"{FLOAT_NAMES} int8 int16 int32 int64 uint8 complex64 complex128",
+    ),
+    flops=per_result(3),
+    batched=Sample("cross", a=normal(BATCH, 2, 3), b=normal(2, 3)),
+    small=[cross_sample(67, 3)],
+    timed_on_cpu=[cross_sample(1_000_000, 3)],
+    timed_on_gpu=[cross_sample(16_000_000, 3)],
+)

@@ -18,6 +18,9 @@ from jax_devops.core.derivatives import Tangent, is_linear
 from jax_devops.core.dtypes import FLOATS, exact_product, widen
 from jax_devops.core.lowering import Launch
 from jax_devops.core.op import Op
+from jax_devops.core.operands import BATCH, normal
+from jax_devops.core.registry import OpInfo
+from jax_devops.core.samples import Sample, describe, in_bfloat16, in_both_widths
 from jax_devops.core.signature import Signature, batch_labels, with_label
 from jax_devops.ops import epilogue
 
@@ -196,7 +199,7 @@ def gemm(
     [1.5, 0.0]
     """
     check = Checks("gemm")
-    a, b, *addend = check.arrays(FLOATS, a=a, b=b, **({} if c is None else {"c": c}))
+    a, b, *addend = check.arrays(GEMM.dtypes, a=a, b=b, **({} if c is None else {"c": c}))
     check.min_rank("a", a, 1)
     check.min_rank("b", b, 1)
     trans_a = check.flag("trans_a", trans_a) and a.ndim > 1
@@ -224,3 +227,50 @@ def gemm(
         activation=check.one_of("activation", activation, epilogue.ACTIVATIONS),
         backend=check.backend(backend),
     )
+
+
+def _flops(result: Any, a: Any, trans_a: bool, **_: Any) -> int:
+    return 2 * result.size * a.shape[-2 if trans_a and len(a.shape) > 1 else -1]
+
+
+def gemm_sample(m: int, k: int, n: int, **params: Any) -> Sample:
+    a = normal(*((k, m) if params.get("trans_a") else (m, k)))
+    b = normal(*((n, k) if params.get("trans_b") else (k, n)), scale=k**-0.5)
+    return Sample("gemm", a=a, b=b, **params).using(label=describe((m, k, n), params))
+
+
+GEMM = OpInfo(
+    function=gemm,
+    operands=["a", "b", "c"],
+    dtypes=FLOATS,
+    flops=_flops,
+    product=True,
+    batched=Sample(
+        "gemm",
+        a=normal(BATCH, 3, 6),
+        b=normal(6, 5),
+        c=normal(5),
+        alpha=0.5,
+        beta=2.0,
+        activation="relu",
+    ),
+    small=[
+        gemm_sample(37, 45, 67, activation="gelu").plus(c=normal(67)),
+        gemm_sample(1, 136, 72, trans_b=True),
+    ],
+    large=[
+        gemm_sample(2312, 72, 2320),
+        gemm_sample(261, 1031, 277, trans_a=True, trans_b=True),
+        gemm_sample(4, 2048, 1024),
+    ],
+    timed_on_cpu=[
+        gemm_sample(1024, 1024, 1024),
+        gemm_sample(128, 768, 3072),
+        gemm_sample(1, 4096, 4096),
+    ],
+    timed_on_gpu=[
+        *in_both_widths(gemm_sample(4096, 4096, 4096)),
+        *in_bfloat16(gemm_sample(8, 8192, 16384)),
+        *in_bfloat16(gemm_sample(4096, 4096, 4096), backward=True),
+    ],
+)

@@ -17,6 +17,9 @@ from jax_devops.core.derivatives import Tangent
 from jax_devops.core.dtypes import ALL, FLOATS, widen
 from jax_devops.core.lowering import Launch, launch_as_storage
 from jax_devops.core.op import Op
+from jax_devops.core.operands import BATCH, normal
+from jax_devops.core.registry import OpInfo, per_result
+from jax_devops.core.samples import Sample, describe, in_both_widths
 from jax_devops.core.signature import Signature, batch_labels
 from jax_devops.ops.window import Padding, Pair, Window, check_window
 
@@ -104,7 +107,7 @@ def im2col(
     [[0, 1], [2, 3]]
     """
     check = Checks("im2col")
-    (x,) = check.arrays(ALL, x=x)
+    (x,) = check.arrays(IM2COL.dtypes, x=x)
     check.rank("x", x, 3, 4)
     check.require(0 not in x.shape[-3:], "x", "have C, H and W of at least 1", f"shape {x.shape}")
     image, kernel_size = x.shape[-2:], check.pair("kernel_size", kernel_size, 1)
@@ -132,7 +135,7 @@ def col2im(
     [[[1.0, 2.0, 1.0]]]
     """
     check = Checks("col2im")
-    (columns,) = check.arrays(FLOATS, columns=columns)
+    (columns,) = check.arrays(COL2IM.dtypes, columns=columns)
     check.rank("columns", columns, 2, 3)
     image, kernel_size = (
         check.pair("output_size", output_size, 1),
@@ -153,3 +156,45 @@ def col2im(
     return col2im_op(
         columns, image=image, kernel_size=kernel_size, window=window, backend=check.backend(backend)
     )
+
+
+def im2col_sample(shape: Shape, kernel: int) -> Sample:
+    sample = Sample("im2col", x=normal(*shape), kernel_size=kernel, padding=kernel // 2)
+    return sample.using(label=f"{kernel}x{kernel}, {describe(shape)}")
+
+
+def _col2im_sample(shape: Shape, kernel: int) -> Sample:
+    """For an odd kernel, so that there is a column for each pixel."""
+    batch, channels, height, width = shape
+    columns, unfolded = (
+        normal(batch, channels * kernel**2, height * width),
+        im2col_sample(shape, kernel),
+    )
+    sample = Sample("col2im", columns=columns, output_size=(height, width), **unfolded.params)
+    return sample.using(label=unfolded.label)
+
+
+IM2COL = OpInfo(
+    function=im2col,
+    operands=["x"],
+    dtypes=ALL,
+    flops=per_result(0),
+    exact=True,
+    batched=Sample(
+        "im2col", x=normal(BATCH, 2, 4, 5), kernel_size=(2, 3), stride=(1, 2), padding=1
+    ),
+    small=[im2col_sample((2, 3, 7, 9), 3)],
+    large=[im2col_sample((2, 32, 28, 28), 3)],
+    timed_on_cpu=[im2col_sample((8, 64, 28, 28), 3)],
+    timed_on_gpu=in_both_widths(im2col_sample((32, 64, 56, 56), 3)),
+)
+COL2IM = OpInfo(
+    function=col2im,
+    operands=["columns"],
+    dtypes=FLOATS,
+    flops=lambda _result, columns, **_: math.prod(columns.shape),
+    batched=Sample("col2im", columns=normal(BATCH, 8, 6), output_size=(3, 4), kernel_size=2),
+    small=[_col2im_sample((2, 3, 7, 9), 3)],
+    timed_on_cpu=[_col2im_sample((8, 64, 28, 28), 3)],
+    timed_on_gpu=[_col2im_sample((32, 64, 56, 56), 3)],
+)

@@ -12,9 +12,11 @@ from jax_devops.core.checks import Checks
 from jax_devops.core.dtypes import FLOAT_NAMES, FLOATS, among, widen
 from jax_devops.core.lowering import Launch
 from jax_devops.core.op import Op
+from jax_devops.core.operands import BATCH, normal
+from jax_devops.core.registry import OpInfo
+from jax_devops.core.samples import Sample, unary
 from jax_devops.core.signature import elementwise
 
-_ROUNDABLE = among("a float dtype, int32 or int64", f"{FLOAT_NAMES} int32 int64")
 # Beyond this many decimals, no result changes.
 _MAX_DECIMALS = 400
 
@@ -78,8 +80,21 @@ def round(
     [20, 20, 30]
     """
     check = Checks("round")
-    (x,) = check.arrays(_ROUNDABLE, x=x)
+    (x,) = check.arrays(ROUND.dtypes, x=x)
     decimals = min(max(check.integer("decimals", decimals), -_MAX_DECIMALS), _MAX_DECIMALS)
     return round_op(
         x, decimals=decimals, inplace=check.flag("inplace", inplace), backend=check.backend(backend)
     )
+
+
+ROUND = OpInfo(
+    function=round,
+    operands=["x"],
+    dtypes=among("a float dtype, int32 or int64", f"{FLOAT_NAMES} int32 int64"),
+    flops=lambda result, decimals, **_: (3 if decimals else 1) * result.size,
+    exact=True,
+    batched=Sample("round", x=normal(BATCH, 5), decimals=1),
+    small=[unary("round", 5, 211, decimals=2), unary("round", 5, 211, decimals=-1)],
+    timed_on_cpu=[unary("round", 1024, 1024)],
+    timed_on_gpu=[unary("round", 8192, 8192)],
+)

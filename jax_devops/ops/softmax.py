@@ -16,6 +16,9 @@ from jax_devops.core.derivatives import Tangent
 from jax_devops.core.dtypes import FLOATS, widen
 from jax_devops.core.lowering import Launch
 from jax_devops.core.op import Op
+from jax_devops.core.operands import BATCH, normal
+from jax_devops.core.registry import OpInfo, per_result
+from jax_devops.core.samples import Sample, in_both_widths, unary
 from jax_devops.core.signature import Signature, batch_labels, with_label
 
 
@@ -63,6 +66,20 @@ def softmax(x: ArrayLike, axis: int = -1, *, backend: str | None = None) -> Arra
     [0.5, 0.5, 0.0]
     """
     check = Checks("softmax")
-    (x,) = check.arrays(FLOATS, x=x)
+    (x,) = check.arrays(SOFTMAX.dtypes, x=x)
     check.min_rank("x", x, 1)
     return softmax_op(x, axis=check.axis("axis", axis, x.ndim), backend=check.backend(backend))
+
+
+SOFTMAX = OpInfo(
+    function=softmax,
+    operands=["x"],
+    dtypes=FLOATS,
+    flops=per_result(5),
+    gradient_targets=[softmax_grad_op.name],
+    batched=Sample("softmax", x=normal(BATCH, 3, 5)),
+    small=[unary("softmax", 5, 211), unary("softmax", 3, 10, 37, axis=1)],
+    large=[unary("softmax", 9, 50_257), unary("softmax", 512, 1024), unary("softmax", 64, 4096)],
+    timed_on_cpu=[unary("softmax", 1024, 1024)],
+    timed_on_gpu=in_both_widths(unary("softmax", 65536, 1024), unary("softmax", 2048, 32768)),
+)
