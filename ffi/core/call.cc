@@ -55,17 +55,31 @@ Buffer Call::Result(const char* name, int min_rank) {
 
 template <class T>
 T Call::Get(std::string_view name, const char* kind) {
-  const auto found = std::find_if(attributes.begin(), attributes.end(),
-                                  [&](const Attribute& each) { return each.name == name; });
+  const auto found = std::ranges::find(attributes, name, &Attribute::name);
   Require(found != attributes.end(), "attribute ", name, " is missing");
   Require(std::holds_alternative<T>(found->value), "attribute ", name, " must be ", kind);
-  ++attributes_taken_;
+  found->taken = true;
   return std::get<T>(found->value);
 }
 
 bool Call::Flag(std::string_view name) { return Get<bool>(name, "a bool"); }
 int64_t Call::Int(std::string_view name) { return Get<int64_t>(name, "an int64"); }
 double Call::Float(std::string_view name) { return Get<double>(name, "a float64"); }
+
+std::string_view Call::Text(std::string_view name, std::string_view absent) {
+  return Has(name) ? Get<std::string_view>(name, "a string") : absent;
+}
+
+bool Call::Has(std::string_view name) const {
+  return std::ranges::find(attributes, name, &Attribute::name) != attributes.end();
+}
+
+int64_t Call::Code(std::string_view name, int64_t last) {
+  const int64_t code = Int(name);
+  Require(code >= 0 && code <= last, "attribute ", name, " must lie in [0, ", last, "], got ",
+          code);
+  return code;
+}
 
 Shape Call::Ints(std::string_view name, size_t count) {
   const Shape values = Get<std::span<const int64_t>>(name, "an int64 array");
@@ -86,8 +100,9 @@ void Call::Finish() const {
           operands.size());
   Require(results_taken_ == results.size(), "has ", results_taken_, " results, got ",
           results.size());
-  Require(attributes_taken_ == attributes.size(), "takes ", attributes_taken_, " attributes, got ",
-          attributes.size());
+  for (const Attribute& attribute : attributes) {
+    Require(attribute.taken, "attribute ", attribute.name, " is unknown to this version");
+  }
   for (const Buffer& result : results) {
     for (const Buffer& operand : operands) {
       const bool same = result.data == operand.data && result.bytes() == operand.bytes();

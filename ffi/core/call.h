@@ -40,7 +40,8 @@ struct Buffer {
 
 struct Attribute {
   std::string_view name;
-  std::variant<bool, int64_t, double, std::span<const int64_t>> value;
+  std::variant<bool, int64_t, double, std::span<const int64_t>, std::string_view> value;
+  bool taken = false;
 };
 
 // One custom call, as XLA made it and still unchecked. An op's Parse takes the buffers in order.
@@ -57,6 +58,28 @@ class Call {
   int64_t Int(std::string_view name);
   double Float(std::string_view name);
   Shape Ints(std::string_view name, size_t count);
+
+  // Optional attributes, by which a released target grows: `absent` must keep the meaning that a
+  // call had before the attribute existed. A new operand is announced by an optional Flag.
+  bool Flag(std::string_view name, bool absent) { return Has(name) ? Flag(name) : absent; }
+  int64_t Int(std::string_view name, int64_t absent) { return Has(name) ? Int(name) : absent; }
+  double Float(std::string_view name, double absent) { return Has(name) ? Float(name) : absent; }
+  std::string_view Text(std::string_view name, std::string_view absent);
+  Shape Ints(std::string_view name, size_t count, Shape absent) {
+    return Has(name) ? Ints(name, count) : absent;
+  }
+  bool Has(std::string_view name) const;
+
+  // An int64 that holds an enum whose values run from 0 to `last`. Any other is refused.
+  template <class E>
+  E Enum(std::string_view name, E last) {
+    return static_cast<E>(Code(name, static_cast<int64_t>(last)));
+  }
+  template <class E>
+  E Enum(std::string_view name, E last, E absent) {
+    return Has(name) ? Enum(name, last) : absent;
+  }
+
   // An attribute that names an axis of `buffer`, counted from the end so that vmap keeps it valid.
   int Axis(std::string_view name, const Buffer& buffer);
 
@@ -79,10 +102,10 @@ class Call {
  private:
   template <class T>
   T Get(std::string_view name, const char* kind);
+  int64_t Code(std::string_view name, int64_t last);
 
   size_t operands_taken_ = 0;
   size_t results_taken_ = 0;
-  size_t attributes_taken_ = 0;
   bool in_place_ = false;
   std::vector<std::shared_ptr<void>> owned_;
 };

@@ -51,9 +51,12 @@ Attribute DecodeAttribute(std::string_view name, XLA_FFI_AttrType type, const vo
     if (array.dtype == XLA_FFI_DataType_S64) {
       return {name, std::span(static_cast<const int64_t*>(array.data), array.size)};
     }
+  } else if (type == XLA_FFI_AttrType_STRING) {
+    const auto& text = *static_cast<const XLA_FFI_ByteSpan*>(raw);
+    return {name, std::string_view(text.ptr, text.len)};
   }
-  throw InvalidArgument(
-      Message("attribute ", name, " must be a bool, an int64, a float64 or an int64 array"));
+  throw InvalidArgument(Message(
+      "attribute ", name, " must be a bool, an int64, a float64, an int64 array or a string"));
 }
 
 Call Decode(const XLA_FFI_CallFrame& frame) {

@@ -45,7 +45,11 @@ def _nominal(x: Any) -> jax.ShapeDtypeStruct:
 
 @dataclass(frozen=True)
 class Launch:
-    """Calls an op's FFI target on one back end."""
+    """Calls an op's FFI target on one back end.
+
+    An attribute that is None is left out. Pass an optional one so at its default: the call then
+    runs on releases that do not know the attribute, too.
+    """
 
     op: Op
     backend: Backend
@@ -60,6 +64,7 @@ class Launch:
     ) -> Any:
         name, backend = self.op.name, self.backend
         wanted = tuple(results or self.results)
+        attributes = {key: value for key, value in attributes.items() if value is not None}
         call = KernelCall(
             name, tuple(map(_nominal, operands)), tuple(map(_nominal, wanted)), attributes
         )

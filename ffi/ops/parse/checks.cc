@@ -55,12 +55,7 @@ int64_t BroadcastStride(const Buffer& buffer, int axis, int64_t size) {
   return buffer.dim(axis) == 1 ? 0 : buffer.after(axis).count();
 }
 
-Activation ParseActivation(Call& call) {
-  const int64_t code = call.Int("activation");
-  Require(code >= 0 && code <= static_cast<int>(Activation::kGelu),
-          "attribute activation must be 0, 1 or 2, got ", code);
-  return static_cast<Activation>(code);
-}
+Activation ParseActivation(Call& call) { return call.Enum("activation", Activation::kGelu); }
 
 Window ParseWindow(Call& call, int64_t height, int64_t width, int64_t kernel_h, int64_t kernel_w) {
   const Shape stride = call.Ints("stride", 2), dilation = call.Ints("dilation", 2);
