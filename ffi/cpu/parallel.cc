@@ -41,7 +41,7 @@ unsigned Whereabouts() {
 }
 
 // Neighbouring items, with a cache line to themselves.
-struct alignas(64) Share {
+struct alignas(64) ItemRange {
   std::atomic<int64_t> next;
   int64_t end;
 
@@ -57,10 +57,10 @@ struct alignas(64) Share {
 class Job {
  public:
   Job(int64_t count, int64_t threads, void (*body)(const void*, int64_t), const void* context)
-      : body_(body), context_(context), shares_(threads), unfinished_(count) {
+      : body_(body), context_(context), ranges_(threads), unfinished_(count) {
     for (int64_t i = 0; i < threads; ++i) {
-      shares_[i].next.store(count * i / threads, std::memory_order_relaxed);
-      shares_[i].end = count * (i + 1) / threads;
+      ranges_[i].next.store(count * i / threads, std::memory_order_relaxed);
+      ranges_[i].end = count * (i + 1) / threads;
     }
   }
 
@@ -69,9 +69,9 @@ class Job {
   void Work() noexcept {
     int64_t finished = 0;
     const size_t home = Whereabouts();
-    for (size_t i = 0; i < shares_.size(); ++i) {
-      Share& share = shares_[(home + i) % shares_.size()];
-      for (int64_t item; (item = share.Claim()) < share.end; ++finished) Run(item);
+    for (size_t i = 0; i < ranges_.size(); ++i) {
+      ItemRange& range = ranges_[(home + i) % ranges_.size()];
+      for (int64_t item; (item = range.Claim()) < range.end; ++finished) Run(item);
     }
     if (finished > 0 && unfinished_.fetch_sub(finished) == finished) {
       const std::lock_guard lock(mutex_);
@@ -102,7 +102,7 @@ class Job {
 
   void (*const body_)(const void*, int64_t);
   const void* const context_;
-  std::vector<Share> shares_;
+  std::vector<ItemRange> ranges_;
   std::atomic<int64_t> unfinished_;
   std::atomic<bool> failed_ = false;
   std::exception_ptr error_;
@@ -110,19 +110,19 @@ class Job {
   std::condition_variable all_finished_;
 };
 
-using Ticket = std::shared_ptr<Job>;
+using JobHandle = std::shared_ptr<Job>;
 
-void Help(void* ticket) {
-  const std::unique_ptr<Ticket> owned(static_cast<Ticket*>(ticket));
+void RunWorker(void* handle) {
+  const std::unique_ptr<JobHandle> owned(static_cast<JobHandle*>(handle));
   (*owned)->Work();
 }
 
 // A task that cannot be queued is no error: the threads that do run take its share.
-bool Recruit(const Pool& pool, const Ticket& job) noexcept {
+bool ScheduleWorker(const Pool& pool, const JobHandle& job) noexcept {
   try {
-    auto ticket = std::make_unique<Ticket>(job);
-    pool.schedule(pool.handle, Help, ticket.get());
-    ticket.release();
+    auto handle = std::make_unique<JobHandle>(job);
+    pool.schedule(pool.handle, RunWorker, handle.get());
+    handle.release();
     return true;
   } catch (...) {
     return false;
@@ -144,7 +144,7 @@ void RunItems(const Pool& pool, int threads, int64_t count, void (*body)(const v
   }
   const auto job = std::make_shared<Job>(count, helpers + 1, body, context);
   for (int64_t i = 0; i < helpers; ++i) {
-    if (!Recruit(pool, job)) break;
+    if (!ScheduleWorker(pool, job)) break;
   }
   job->Work();
   job->Wait();

@@ -74,9 +74,9 @@ Caster FindCaster(Dtype to, Dtype from) {
   return caster;
 }
 
-class Route {
+class Conversion {
  public:
-  Route(Dtype to, Dtype from) : to_bytes_(SizeOf(to)), from_bytes_(SizeOf(from)) {
+  Conversion(Dtype to, Dtype from) : to_bytes_(SizeOf(to)), from_bytes_(SizeOf(from)) {
     if (to == from) return;
     const bool staged = (IsHalf(to) || IsHalf(from)) && to != Dtype::kF32 && from != Dtype::kF32;
     first_ = FindCaster(staged ? Dtype::kF32 : to, from);
@@ -113,11 +113,11 @@ class Route {
 }  // namespace
 
 void Run(const ops::Cast& op, const Pool& pool) {
-  const Route route(op.to, op.dtype);
+  const Conversion conversion(op.to, op.dtype);
   const double cost = StreamNanoseconds(SizeOf(op.to) + SizeOf(op.dtype));
   ParallelElements(pool, op.count, cost, [&](int64_t begin, int64_t end) {
-    route.Cast(static_cast<char*>(op.y) + begin * SizeOf(op.to),
-               static_cast<const char*>(op.x) + begin * SizeOf(op.dtype), end - begin);
+    conversion.Cast(static_cast<char*>(op.y) + begin * SizeOf(op.to),
+                    static_cast<const char*>(op.x) + begin * SizeOf(op.dtype), end - begin);
   });
 }
 

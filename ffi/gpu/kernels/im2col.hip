@@ -78,12 +78,12 @@ JAX_DEVOPS_PACKED(8, 2)
 JAX_DEVOPS_APART(2)
 JAX_DEVOPS_APART(4)
 
-struct Meeting {
+struct TapAndOutput {
   int64_t tap, output;
 };
 
 // The first solution of output * stride + tap * dilation = pixel + pad, or a negative output.
-JAX_DEVOPS_DEVICE Meeting FirstMeeting(const Col2imParams::Axis& axis, int64_t pixel) {
+JAX_DEVOPS_DEVICE TapAndOutput FirstTap(const Col2imParams::Axis& axis, int64_t pixel) {
   int64_t place = pixel + axis.pad;
   if (axis.stride == 1) return {0, place};
   if (axis.by_common.Peel(place) != 0) return {0, -1};
@@ -94,7 +94,7 @@ JAX_DEVOPS_DEVICE Meeting FirstMeeting(const Col2imParams::Axis& axis, int64_t p
 }
 
 template <class Visit>
-JAX_DEVOPS_DEVICE void ForEachMeeting(const Col2imParams::Axis& axis, Meeting m, Visit visit) {
+JAX_DEVOPS_DEVICE void ForEachTap(const Col2imParams::Axis& axis, TapAndOutput m, Visit visit) {
 #pragma nounroll
   for (; m.tap < axis.kernel && m.output >= 0;
        m.tap += axis.tap_step, m.output -= axis.output_step) {
@@ -113,9 +113,9 @@ JAX_DEVOPS_DEVICE void Col2im(const Col2imParams& p) {
   const T* columns = static_cast<const T*>(p.columns) + plane * plane_size;
 
   Compute<T> sums[kCol2imPlanes] = {};
-  const Meeting leftmost = FirstMeeting(p.w, x);
-  ForEachMeeting(p.h, FirstMeeting(p.h, y), [&](Meeting down) {
-    ForEachMeeting(p.w, leftmost, [&](Meeting across) {
+  const TapAndOutput leftmost = FirstTap(p.w, x);
+  ForEachTap(p.h, FirstTap(p.h, y), [&](TapAndOutput down) {
+    ForEachTap(p.w, leftmost, [&](TapAndOutput across) {
       const T* from = columns + (down.tap * p.w.kernel + across.tap) * positions +
                       down.output * p.w.output + across.output;
       // Past the last plane, reading it again is cheaper than a branch.

@@ -8,7 +8,7 @@ namespace jax_devops::gpu {
 
 // A thread's share: kPacks packs of N elements, a block's width apart.
 template <int N, int kPacks>
-struct Share {
+struct ThreadTile {
   static constexpr int kSize = N * kPacks;
   int64_t first, end;
 
@@ -43,10 +43,10 @@ JAX_DEVOPS_DEVICE void WithShare(const Elements& p, Work work) {
   const int64_t block = BlockIndex(p.grid), packed = p.packs * N;
   if (block < p.pack_blocks) {
     const int64_t pack = block * kElementwisePacks * kElementwiseThreads + ThreadIndex();
-    work(Share<N, kElementwisePacks>{pack * N, packed});
+    work(ThreadTile<N, kElementwisePacks>{pack * N, packed});
   } else {
     const int64_t element = (block - p.pack_blocks) * kElementwiseThreads + ThreadIndex();
-    work(Share<1, 1>{packed + element, p.count});
+    work(ThreadTile<1, 1>{packed + element, p.count});
   }
 }
 

@@ -47,15 +47,15 @@ class Backward {
     dk_ = {static_cast<C*>(op.dk) + at[op.kDk], op.dk_row};
     dv_ = {static_cast<C*>(op.dv) + at[op.kDv], op.dv_row};
     dbias_ = {static_cast<C*>(op.dbias) + at[op.kDbias], op.dbias_row};
-    Carver<C> carver(memory_.data());
-    k_ = carver.Take(kKeyBlock, k_pitch_), v_ = carver.Take(kKeyBlock, v_pitch_);
-    k_share_ = carver.Take(kKeyBlock, k_pitch_), v_share_ = carver.Take(kKeyBlock, v_pitch_);
-    q_ = carver.Take(kPanelRows<C>, k_pitch_), dout_ = carver.Take(kPanelRows<C>, v_pitch_);
-    p_ = carver.Take(kKeyBlock, kScorePitch), ds_ = carver.Take(kKeyBlock, kScorePitch);
-    ds_rows_ = carver.Take(kLanes<C>, kKeyBlock);
+    Arena<C> arena(memory_.data());
+    k_ = arena.Take(kKeyBlock, k_pitch_), v_ = arena.Take(kKeyBlock, v_pitch_);
+    k_share_ = arena.Take(kKeyBlock, k_pitch_), v_share_ = arena.Take(kKeyBlock, v_pitch_);
+    q_ = arena.Take(kPanelRows<C>, k_pitch_), dout_ = arena.Take(kPanelRows<C>, v_pitch_);
+    p_ = arena.Take(kKeyBlock, kScorePitch), ds_ = arena.Take(kKeyBlock, kScorePitch);
+    ds_rows_ = arena.Take(kLanes<C>, kKeyBlock);
     for (Part& part : parts_) {
-      part.q = carver.Take(k_pitch_, kTileRows<C>), part.dq = carver.Take(k_pitch_, kTileRows<C>);
-      part.dout = carver.Take(v_pitch_, kTileRows<C>);
+      part.q = arena.Take(k_pitch_, kTileRows<C>), part.dq = arena.Take(k_pitch_, kTileRows<C>);
+      part.dout = arena.Take(v_pitch_, kTileRows<C>);
     }
   }
 

@@ -121,14 +121,14 @@ Vec<C> Weigh(C* scores, int64_t keys, Totals<C>& totals) {
 }
 
 template <class C>
-struct Running {
+struct OnlineSoftmax {
   Row row;
   Totals<C> totals;
   C *q, *sum;
 };
 
 template <class T, class C>
-void Advance(Running<C>& state, const Task<C>& task, int64_t first, int64_t keys,
+void Advance(OnlineSoftmax<C>& state, const Task<C>& task, int64_t first, int64_t keys,
              Lookahead& ahead) {
   const ops::Attention& op = task.op;
   const T* k = static_cast<const T*>(task.head.Keys(first).data);
@@ -148,7 +148,7 @@ void Attend(const Task<C>& task) {
   const ops::Attention& op = task.op;
   const int64_t q_width = RoundUp(op.head_dim, kLanes<C>);
   const int64_t width = q_width + RoundUp(op.value_dim, kLanes<C>);
-  const Scratch<Running<C>> states(task.rows);
+  const Scratch<OnlineSoftmax<C>> states(task.rows);
   const Scratch<C> memory(task.rows * width);
   Fill(memory.data(), 0, task.rows * width);
   int64_t limit = 0;

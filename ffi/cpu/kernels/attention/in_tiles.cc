@@ -6,7 +6,7 @@ namespace jax_devops::cpu::JAX_DEVOPS_ISA::attention {
 namespace {
 
 template <class C>
-struct Running {
+struct OnlineSoftmax {
   Tile<C> tile;
   Vec<C> peaks[kTileVectors], sums[kTileVectors];
   Lines<C> q, out;  // Transposed like the scores. q is scaled, and out not yet normalized.
@@ -97,7 +97,7 @@ struct PairedProducts {
 };
 
 template <class C, class Products>
-void Advance(Running<C>& state, Products products, Lines<C> k, Lines<C> v, int64_t first,
+void Advance(OnlineSoftmax<C>& state, Products products, Lines<C> k, Lines<C> v, int64_t first,
              int64_t keys) {
   alignas(64) C memory[kKeyBlock * kTileRows<C>], keep[kTileRows<C>];
   const Lines<C> scores{memory, kTileRows<C>};
@@ -115,21 +115,21 @@ void Attend(const Task<C>& task, Products products) {
   const ops::Attention& op = task.op;
   const int64_t tiles = CeilDiv(task.rows, kTileRows<C>);
   const int64_t k_pitch = PitchFor<C>(op.head_dim), v_pitch = PitchFor<C>(op.value_dim);
-  const Scratch<Running<C>> states(tiles);
+  const Scratch<OnlineSoftmax<C>> states(tiles);
   const Scratch<C> memory((kKeyBlock + tiles * kTileRows<C>)*(k_pitch + v_pitch));
-  Carver<C> carver(memory.data());
-  const Lines<C> k = carver.Take(kKeyBlock, k_pitch), v = carver.Take(kKeyBlock, v_pitch);
+  Arena<C> arena(memory.data());
+  const Lines<C> k = arena.Take(kKeyBlock, k_pitch), v = arena.Take(kKeyBlock, v_pitch);
 
   int64_t limit = 0;
   for (int64_t t = 0; t < tiles; ++t) {
-    Running<C>& state = states[t];
+    OnlineSoftmax<C>& state = states[t];
     state.tile.Describe(task.head, task.first + t * kTileRows<C>, task.rows - t * kTileRows<C>);
     limit = Max(limit, Min(state.tile.limit, task.end));
     for (int i = 0; i < kTileVectors; ++i) {
       state.peaks[i] = Splat(-kInfinity<C>), state.sums[i] = Vec<C>{};
     }
-    state.q = carver.Take(k_pitch, kTileRows<C>);
-    state.out = carver.Take(v_pitch, kTileRows<C>);
+    state.q = arena.Take(k_pitch, kTileRows<C>);
+    state.out = arena.Take(v_pitch, kTileRows<C>);
     products.LoadQueries(state.q, state.tile);
     Fill(state.out.data, 0, op.value_dim * kTileRows<C>);
   }
@@ -144,7 +144,7 @@ void Attend(const Task<C>& task, Products products) {
   }
 
   for (int64_t index = 0; index < task.rows; ++index) {
-    const Running<C>& state = states[index / kTileRows<C>];
+    const OnlineSoftmax<C>& state = states[index / kTileRows<C>];
     const int64_t r = index % kTileRows<C>, i = r / kLanes<C>, lane = r % kLanes<C>;
     if (lane == 0) Matrices<C>::Untranspose(v, state.out.From(0, r), op.value_dim);
     task.Finish(index, state.tile.rows[r], {state.peaks[i][lane], state.sums[i][lane]}, v[lane]);

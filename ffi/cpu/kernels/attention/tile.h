@@ -95,9 +95,9 @@ struct Matrices {
 
 // Hands out the parts of one block of scratch memory.
 template <class C>
-class Carver {
+class Arena {
  public:
-  explicit Carver(C* memory) : next_(memory) {}
+  explicit Arena(C* memory) : next_(memory) {}
   Lines<C> Take(int64_t lines, int64_t pitch) {
     next_ += lines * pitch;
     return {next_ - lines * pitch, pitch};

@@ -15,11 +15,11 @@ constexpr float kA = 0.625f, kB = 1.5f, kA2 = kA * kA, kB2 = kB * kB;
 
 JAX_DEVOPS_SIMD Floats Mad(float factor, Floats x, Floats y) { return Fma(Splat(factor), x, y); }
 
-struct Six {
+struct TransformedLine {
   Floats at[kInputs];
 };
 
-JAX_DEVOPS_SIMD Six InputLine(const float* from, int64_t step) {
+JAX_DEVOPS_SIMD TransformedLine InputLine(const float* from, int64_t step) {
   Floats d[kInputs];
   JAX_DEVOPS_UNROLL for (int i = 0; i < kInputs; ++i) d[i] = Load(from + i * step);
   const Floats even_a = Mad(-kB2, d[2], d[4]), odd_a = Mad(-kB2, d[1], d[3]);
@@ -30,7 +30,7 @@ JAX_DEVOPS_SIMD Six InputLine(const float* from, int64_t step) {
 }
 
 // The filter as a polynomial, at each point. OutputLine holds the factors that this leaves out.
-JAX_DEVOPS_SIMD Six WeightLine(Floats g0, Floats g1, Floats g2) {
+JAX_DEVOPS_SIMD TransformedLine WeightLine(Floats g0, Floats g1, Floats g2) {
   const Floats even_a = Mad(kA2, g2, g0), even_b = Mad(kB2, g2, g0);
   return {{g0, Mad(kA, g1, even_a), Mad(-kA, g1, even_a), Mad(kB, g1, even_b), Mad(-kB, g1, even_b),
            g2}};
@@ -49,7 +49,7 @@ JAX_DEVOPS_SIMD void OutputLine(const float* from, int64_t step, Floats (&y)[kOu
   y[3][0] = Mad(kAtA * kA2 * kA, odd_a, Mad(kAtB * kB2 * kB, odd_b, m[5]));
 }
 
-JAX_DEVOPS_SIMD void StoreLine(float* to, int64_t step, const Six& line) {
+JAX_DEVOPS_SIMD void StoreLine(float* to, int64_t step, const TransformedLine& line) {
   JAX_DEVOPS_UNROLL for (int i = 0; i < kInputs; ++i) Store(to + i * step, line.at[i]);
 }
 
@@ -128,7 +128,7 @@ void TransformWeights(const Convolution& conv, Span filters, Span channels, cons
       for (int64_t v = 0; v < width; v += kWidth) {
         const float* g = taps.Panel(f) + c * (dense ? 9 : 1) * width + v;
         float* u = to.data + f * depth + (first_row + c) * width + v;
-        Six half[3];
+        TransformedLine half[3];
         JAX_DEVOPS_UNROLL for (int j = 0; j < 3; ++j) {
           half[j] = WeightLine(Load(g + j * tap), Load(g + (3 + j) * tap), Load(g + (6 + j) * tap));
         }

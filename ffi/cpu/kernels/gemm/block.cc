@@ -117,15 +117,15 @@ class Block {
       for (; j < columns && (next.pending() || results.pending() || next_right.pending());
            j += kPanel<F>) {
         const bool is_whole = height == kTileRows && right_.Width(j) == kPanel<F>;
-        const int64_t errand_steps = is_whole ? right_.depth / kUnroll : 0;
+        const int64_t prefetcher_steps = is_whole ? right_.depth / kUnroll : 0;
         Fetch fetch = Idle(j);
-        if (errand_steps > 0 && next_right.pending()) {
-          next_right.Step(errand_steps, fetch);
+        if (prefetcher_steps > 0 && next_right.pending()) {
+          next_right.Step(prefetcher_steps, fetch);
         } else if (next.pending()) {
-          next.Step(errand_steps, fetch);
+          next.Step(prefetcher_steps, fetch);
           results.Step();
         } else {
-          results.Step(errand_steps, fetch);
+          results.Step(prefetcher_steps, fetch);
         }
         Tile(strip, i, height, j, fetch);
       }
@@ -160,12 +160,12 @@ class Block {
   // Sums that are finished at once need only the first rows of their memory.
   int64_t Origin() const { return output_ && !sums_.started ? finished_ : 0; }
 
-  template <class Errand, class Kernel>
+  template <class Prefetcher, class Kernel>
   JAX_DEVOPS_SIMD void Tile(const Strip<F>& strip, int64_t i, int64_t height, int64_t j,
-                            const Errand& errand, Kernel kernel) const {
-    if (j >= direct_) return kernel(strip, right_.Panel(j), to_sums_, i - Origin(), j, errand);
+                            const Prefetcher& prefetcher, Kernel kernel) const {
+    if (j >= direct_) return kernel(strip, right_.Panel(j), to_sums_, i - Origin(), j, prefetcher);
     PrefetchTile<F>(output_->out, i, j, height);
-    kernel(strip, right_.Panel(j), *output_, i, j, errand);
+    kernel(strip, right_.Panel(j), *output_, i, j, prefetcher);
   }
 
   JAX_DEVOPS_SIMD void Tile(const Strip<F>& strip, int64_t i, int64_t height, int64_t j,

@@ -1,5 +1,5 @@
 // The micro-kernel: a tile of sums in registers. Its multiply-adds leave the load and store units
-// half idle, so a whole tile also runs an errand: it prefetches, or it packs the next panel.
+// half idle, so a whole tile also runs a prefetcher, which may pack the next panel too.
 #pragma once
 
 #include "cpu/kernels/gemm/block.h"
@@ -8,7 +8,7 @@
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
 
-// Steps along the summed axis for each line or row that an errand moves.
+// Steps along the summed axis for each line or row that a prefetcher moves.
 constexpr int kUnroll = 4;
 
 // sum += a * b. In assembly where there is an FMA on x86, since in an unrolled loop GCC moves the
@@ -37,7 +37,7 @@ struct Strip {
   int64_t partial_stride;
 };
 
-// The errand that copies one row after the other of an Unpacked panel.
+// The prefetcher that copies one row after the other of an Unpacked panel.
 template <class T>
 struct PanelCopy {
   const T* from;
@@ -58,10 +58,11 @@ struct PanelCopy {
 };
 
 // It starts from 0 and adds the partial sums last, which keeps the rounding error of a long sum
-// small. The output holds F or bfloat16. A whole tile takes depth / kUnroll steps of its errand.
-template <class F, bool kPaired, int R, int V, class Errand>
+// small. The output holds F or bfloat16. A whole tile takes depth / kUnroll steps of its
+// prefetcher.
+template <class F, bool kPaired, int R, int V, class Prefetcher>
 void MultiplyTile(const Strip<F>& strip, const F* panel, const Output& output, int64_t i, int64_t j,
-                  const Errand& given) {
+                  const Prefetcher& given) {
   const F* rows[R];
   Vec<F> tile[R][V];
   JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
@@ -87,16 +88,16 @@ void MultiplyTile(const Strip<F>& strip, const F* panel, const Output& output, i
   if constexpr (R == kTileRows && V == kTileVectors) {
     // Nearly all work is in whole tiles. Each instruction saved counts when two threads share a
     // core.
-    Errand errand = given;
+    Prefetcher prefetcher = given;
     const int64_t whole = strip.depth & -kUnroll;
     if (strip.unit_steps) {
       for (; k < whole; k += kUnroll) {
-        errand.Step();
+        prefetcher.Step();
         JAX_DEVOPS_UNROLL for (int u = 0; u < kUnroll; ++u) add(k + u);
       }
     } else {
       for (const int64_t* steps = strip.steps; k < whole; k += kUnroll) {
-        errand.Step();
+        prefetcher.Step();
         JAX_DEVOPS_UNROLL for (int u = 0; u < kUnroll; ++u) add(steps[k + u]);
       }
     }

@@ -20,10 +20,10 @@ template <class T, int kWidth>
 JAX_DEVOPS_DEVICE void Attend(const ForwardParams& p) {
   constexpr Blocking B = BlockingOf(kFamily, sizeof(T), kWidth, Pass::kForward);
   const auto& op = p.op;
-  const Turn turn = TurnOf(p.schedule, BlockIndex(p.grid));
-  const auto at = op.batch.At(turn.example);
+  const BlockPosition position = PositionOf(p.schedule, BlockIndex(p.grid));
+  const auto at = op.batch.At(position.example);
   const Example<T> example(op, at);
-  const int first = (p.row_tiles - 1 - turn.rank) * B.rows();
+  const int first = (p.row_tiles - 1 - position.rank) * B.rows();
   const QueryRows rows{op, first, Within(op.queries - first, B.rows())};
 
   Forward<T, B> forward{p.scaling};

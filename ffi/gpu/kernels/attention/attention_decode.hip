@@ -46,7 +46,7 @@ JAX_DEVOPS_DEVICE void Decode(const DecodeParams& p) {
 
   const auto part_of = [&](int row) {
     const int64_t query = (first_example + rows.Head(row)) * op.queries + rows.Query(row);
-    return query * p.partials.parts + split * B.key_waves + Share<B>().part;
+    return query * p.partials.parts + split * B.key_waves + WaveTile<B>().part;
   };
   forward.Store(
       rows.count, kWidth, true, [&](int row) { return p.partials.results + part_of(row) * kWidth; },

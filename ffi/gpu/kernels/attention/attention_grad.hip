@@ -30,19 +30,19 @@ struct Plane {
 
 // The rows that a block owns. Each meets the streamed rows in [From, To), which grow with the row.
 struct Extent {
-  Sight<int> sight;
+  KeyLimits<int> limits;
   int first, rows, queries;
 
   JAX_DEVOPS_DEVICE int From(bool dq, int row) const {
-    return dq ? 0 : sight.FirstQuery(first + row, queries);
+    return dq ? 0 : limits.FirstQuery(first + row, queries);
   }
   JAX_DEVOPS_DEVICE int To(bool dq, int row) const {
-    return dq ? sight.KeysEnd(first + row) : queries;
+    return dq ? limits.KeysEnd(first + row) : queries;
   }
 };
 
 // What a block needs only now and then waits in LDS, since its sums take nearly all registers.
-struct Aside {
+struct BlockState {
   Plane bias, mask;
   const float* lse;
   const float* delta;
@@ -53,7 +53,7 @@ struct Aside {
   int dbias_row, features;
   bool float_bias;
 };
-static_assert(sizeof(Aside) <= kAsideBytes);
+static_assert(sizeof(BlockState) <= kBlockStateBytes);
 
 template <class T, Blocking B>
 struct Backward {
@@ -63,21 +63,21 @@ struct Backward {
   const BackwardParams& p;
   const Result result;
   const bool dq = result == Result::kDq, dv = result == Result::kDv;
-  const Share<B> share{};
+  const WaveTile<B> wave_tile{};
   Results<T, B> results{};
 
   JAX_DEVOPS_DEVICE static float* lse() { return Lds::statistics(); }
   JAX_DEVOPS_DEVICE static float* delta() { return lse() + B.statistics(); }
-  JAX_DEVOPS_DEVICE static Aside& aside() {
-    return *reinterpret_cast<Aside*>(delta() + B.statistics());
+  JAX_DEVOPS_DEVICE static BlockState& state() {
+    return *reinterpret_cast<BlockState*>(delta() + B.statistics());
   }
 
   JAX_DEVOPS_DEVICE bool WritesDbias() const {
-    return result == p.dbias_writer && share.feature == 0;
+    return result == p.dbias_writer && wave_tile.feature == 0;
   }
 
   template <class Offsets>
-  JAX_DEVOPS_DEVICE void SetAside(const Offsets& at, const Extent& extent) const {
+  JAX_DEVOPS_DEVICE void StoreBlockState(const Offsets& at, const Extent& extent) const {
     const Op& op = p.op;
     const int first_row = extent.first;
     const auto plane = [&](const void* array, int64_t start, int per_query, int per_key) {
@@ -85,7 +85,7 @@ struct Backward {
       return Plane{array, start + int64_t{first_row} * per_row, per_row, dq ? per_key : per_query};
     };
     if (ThreadIndex() == 0) {
-      Aside& a = aside();
+      BlockState& a = state();
       a.bias = plane(op.bias, at[Op::kBias], op.bias_row, op.bias_column);
       a.mask = plane(op.mask, at[Op::kMask], op.mask_row, op.mask_column);
       a.lse = static_cast<const float*>(op.lse) + at[Op::kLse];
@@ -115,7 +115,8 @@ struct Backward {
     OwnedRows<T, B, 1> second_left;
     const auto load = [&](auto& owned, const Matrix<T>& matrix) {
       owned.Load([&](int row) { return matrix.Row(extent.first + row); },
-                 dq ? extent.rows : extent.sight.length - extent.first, matrix.features, p.aligned);
+                 dq ? extent.rows : extent.limits.length - extent.first, matrix.features,
+                 p.aligned);
     };
     load(first_left, left[0]);
     if (!dv) load(second_left, left[1]);
@@ -129,9 +130,9 @@ struct Backward {
       float own_lse = 0, own_delta = 0;
       if (fetches) {
         const int query =
-            Min<int>((dq ? aside().extent.first : first) + ThreadIndex(), p.op.queries - 1);
-        own_lse = Global(aside().lse)[query];
-        own_delta = Global(aside().delta)[query];
+            Min<int>((dq ? state().extent.first : first) + ThreadIndex(), p.op.queries - 1);
+        own_lse = Global(state().lse)[query];
+        own_delta = Global(state().delta)[query];
       }
       pipeline.Request(1, first);
       Tile product = Score(first_left, first_right, right[0].features);
@@ -161,11 +162,11 @@ struct Backward {
 
   JAX_DEVOPS_DEVICE void Adjust(Tile& scores, int first, int end) const {
     ApplyTerms(scores, [&](int r, int offset) {
-      const Extent& extent = aside().extent;
+      const Extent& extent = state().extent;
       const int row = Min(RowInBlock<T, B>(r, first), extent.rows - 1), column = first + offset;
       const int bound = end + UnhoistableZero(first + row);
-      return RowTerms{aside().bias.Row(row, column, bound), aside().mask.Row(row, column, bound),
-                      aside().float_bias, extent.From(dq, row) - column,
+      return RowTerms{state().bias.Row(row, column, bound), state().mask.Row(row, column, bound),
+                      state().float_bias, extent.From(dq, row) - column,
                       extent.To(dq, row) - column};
     });
   }
@@ -183,7 +184,7 @@ struct Backward {
     const auto dp_less = [&](int r, int c, float delta) { return dp(r, c) - delta; };
     const auto by_column = [](int, int c) { return Tile::Column(c); };
     if (dq) {
-      weigh([&](int r, int) { return share.row + Tile::Row(r); }, dp_less);
+      weigh([&](int r, int) { return wave_tile.row + Tile::Row(r); }, dp_less);
       Unmerged();
     } else if (dv) {
       weigh(by_column, [](int, int, float one) { return one; });
@@ -194,10 +195,11 @@ struct Backward {
 
   // Clears the sums over the queries, or the keys that no row of this block sees.
   JAX_DEVOPS_DEVICE void StartDbias(const Extent& extent) const {
-    float* dbias = Global(aside().dbias);
+    float* dbias = Global(state().dbias);
     if (dq) {
 #pragma nounroll
-      for (int row = share.row; row < Min(share.row + share.kRows, extent.rows); ++row) {
+      for (int row = wave_tile.row; row < Min(wave_tile.row + wave_tile.kRows, extent.rows);
+           ++row) {
 #pragma nounroll
         for (int key = extent.To(dq, extent.rows - 1) + LaneIndex(); key < p.op.keys;
              key += kWaveSize) {
@@ -206,7 +208,7 @@ struct Backward {
       }
     } else {
       Unrolled<Tile::kRows>([&](int r) {
-        const int row = share.row + Tile::Row(r);
+        const int row = wave_tile.row + Tile::Row(r);
         if (row < extent.rows && Tile::Leads()) dbias[row] = 0;
       });
     }
@@ -216,9 +218,9 @@ struct Backward {
     const int column = first + Tile::FirstColumn();
     ds.ForEachRow([&](const auto& each, int r) {
       const int row = RowInBlock<T, B>(r, first);
-      const bool exists = row < aside().extent.rows;
+      const bool exists = row < state().extent.rows;
       if (dq) {
-        float* to = Global(aside().dbias) + int64_t{row} * aside().dbias_row + column;
+        float* to = Global(state().dbias) + int64_t{row} * state().dbias_row + column;
         const int columns = exists ? end - column : 0;
         Unrolled<Tile::kColumns>([&](int c) {
           if (Tile::Step(c) < columns) to[Tile::Step(c)] = each[c];
@@ -227,18 +229,18 @@ struct Backward {
         float total = 0;
         for (const float term : each) total += term;
         total = tile::ReduceRow<T>(total, [](float a, float b) { return a + b; });
-        if (exists && Tile::Leads()) Global(aside().dbias)[row] += total;
+        if (exists && Tile::Leads()) Global(state().dbias)[row] += total;
       }
     });
   }
 
   JAX_DEVOPS_DEVICE void Finish() {
-    const int rows = aside().extent.rows, features = aside().features;
-    float* out = Global(aside().out);
-    const int64_t stride = aside().out_row;
+    const int rows = state().extent.rows, features = state().features;
+    float* out = Global(state().out);
+    const int64_t stride = state().out_row;
     const float factor = dv ? 1 : p.scale;
     results.ForEachRow([&](const auto& sums, int r) {
-      const int row = share.row + Tile::Row(r);
+      const int row = wave_tile.row + Tile::Row(r);
       if (row >= rows) return;
       results.Store(sums, out + row * stride, features, p.aligned,
                     [=](float sum) { return sum * factor; });
@@ -250,18 +252,18 @@ template <class T, int kWidth>
 JAX_DEVOPS_DEVICE void Differentiate(const BackwardParams& p) {
   constexpr Blocking B = BlockingOf(kFamily, sizeof(T), kWidth, Pass::kBackward);
   const Op& op = p.op;
-  const Turn turn = TurnOf(p.schedule, BlockIndex(p.grid));
-  const auto at = op.batch.At(turn.example);
+  const BlockPosition position = PositionOf(p.schedule, BlockIndex(p.grid));
+  const auto at = op.batch.At(position.example);
   const Example<T> example(op, at);
 
   // Of each result, the longest causal blocks come first: early keys and late queries.
-  const int after_dk = turn.rank - p.key_tiles, after_dq = after_dk - p.query_tiles;
+  const int after_dk = position.rank - p.key_tiles, after_dq = after_dk - p.query_tiles;
   const Result result = after_dk < 0 ? Result::kDk : after_dq < 0 ? Result::kDq : Result::kDv;
-  const int first = Pick(result, -1 - after_dq, turn.rank, after_dq) * B.rows();
+  const int first = Pick(result, -1 - after_dq, position.rank, after_dq) * B.rows();
   const int rows = Within(Pick(result, op.queries, op.keys, op.keys) - first, B.rows());
   const Extent extent{example, first, rows, int(op.queries)};
   Backward<T, B> block{p, result};
-  block.SetAside(at, extent);
+  block.StoreBlockState(at, extent);
   if (block.WritesDbias()) block.StartDbias(extent);
 
   const Matrix<T> q{example.q, op.q_row, op.head_dim}, k{example.k, op.k_row, q.features};

@@ -1,4 +1,4 @@
-// A block's place in the grid, its waves' shares and its LDS.
+// A block's place in the grid, its waves' tiles and its LDS.
 #pragma once
 
 #include "gpu/kernels/attention/params.h"
@@ -22,12 +22,12 @@ JAX_DEVOPS_DEVICE void Unrolled(Body body) {
 }
 
 // A block's example, and its rank among that example's blocks. Low ranks start first.
-struct Turn {
+struct BlockPosition {
   int64_t example;
   int rank;
 };
 
-JAX_DEVOPS_DEVICE Turn TurnOf(const Schedule& schedule, int64_t block) {
+JAX_DEVOPS_DEVICE BlockPosition PositionOf(const Schedule& schedule, int64_t block) {
   const int64_t first = schedule.per_section.Quotient(block) * kSection;
   const int64_t within = schedule.per_section.Remainder(block);
   if (first + kSection <= schedule.examples)
@@ -56,7 +56,7 @@ JAX_DEVOPS_DEVICE T* Global(T* pointer) {
 
 // The share of a block's work that this wave does.
 template <Blocking B>
-struct Share {
+struct WaveTile {
   static constexpr int kRows = B.fragments * kFragment;
   static constexpr int kFeatures = B.width / B.column_waves;
   static constexpr int kStreamed = B.tile / B.key_waves;

@@ -23,7 +23,7 @@ inline constexpr int kLeastWidth = 64, kMostWidth = 256;
 inline constexpr int kMostRows = 1 << 29;
 
 // Going backward, LDS also holds the addresses that a block seldom needs.
-inline constexpr int kAsideBytes = 128;
+inline constexpr int kBlockStateBytes = 128;
 
 struct Blocking {
   int element_bytes, width;
@@ -43,7 +43,7 @@ struct Blocking {
   constexpr int statistics() const { return owned == 2 ? Max(rows(), tile) : 0; }
   constexpr int shared_bytes() const {
     return (slots * tile + (resident ? 0 : owned * rows())) * row_bytes() + 8 * statistics() +
-           (owned == 2 ? kAsideBytes : 0);
+           (owned == 2 ? kBlockStateBytes : 0);
   }
 };
 

@@ -16,7 +16,7 @@ JAX_DEVOPS_DEVICE Index Limit(Index x, Index low, Index high) {
 
 // `Index` counts queries and keys. The tiled kernels save registers with 32 bits; offsets have 64.
 template <class Index>
-struct Sight {
+struct KeyLimits {
   Index length;    // Keys from here on are never read.
   Index diagonal;  // Query i sees the keys j <= i + diagonal.
 
@@ -32,19 +32,19 @@ struct Sight {
 };
 
 template <class Index, class Offsets>
-JAX_DEVOPS_DEVICE Sight<Index> SightOf(const Inputs& op, const Offsets& at) {
+JAX_DEVOPS_DEVICE KeyLimits<Index> KeyLimitsOf(const Inputs& op, const Offsets& at) {
   const Index keys = op.keys;
-  Sight<Index> sight{keys, op.causal ? 0 : keys};
+  KeyLimits<Index> limits{keys, op.causal ? 0 : keys};
   if (op.kv_length)
-    sight.length = Limit<Index>(Uniform(op.kv_length[at[Inputs::kKvLength]]), 0, keys);
+    limits.length = Limit<Index>(Uniform(op.kv_length[at[Inputs::kKvLength]]), 0, keys);
   if (op.causal && op.q_offset) {
-    sight.diagonal = Limit<Index>(Uniform(op.q_offset[at[Inputs::kQOffset]]), -op.queries, keys);
+    limits.diagonal = Limit<Index>(Uniform(op.q_offset[at[Inputs::kQOffset]]), -op.queries, keys);
   }
-  return sight;
+  return limits;
 }
 
 template <class T, class Index = int>
-struct Example : Sight<Index> {
+struct Example : KeyLimits<Index> {
   const T* q;
   const T* k;
   const T* v;
@@ -52,7 +52,7 @@ struct Example : Sight<Index> {
 
   template <class Offsets>
   JAX_DEVOPS_DEVICE Example(const Inputs& op, const Offsets& at)
-      : Sight<Index>(SightOf<Index>(op, at)),
+      : KeyLimits<Index>(KeyLimitsOf<Index>(op, at)),
         q(static_cast<const T*>(op.q) + at[Inputs::kQ]),
         k(static_cast<const T*>(op.k) + at[Inputs::kK]),
         v(static_cast<const T*>(op.v) + at[Inputs::kV]),

@@ -18,7 +18,7 @@ struct Forward {
   template <class Rows>
   JAX_DEVOPS_DEVICE void Run(const Inputs& op, const Example<T>& example, const Rows& rows,
                              int begin, int end, bool aligned) {
-    const Share<B> share;
+    const WaveTile<B> wave_tile;
     const Matrix<T> k{example.k, op.k_row, op.head_dim};
     const Matrix<T> v{example.v, op.v_row, op.value_dim};
     // Not -inf, which would make the weight of an unseen key NaN.
@@ -35,14 +35,14 @@ struct Forward {
     pipeline.Request(0, begin);
 #pragma nounroll
     for (int first = begin; first < end; first += B.tile) {
-      const int key = first + share.streamed;
+      const int key = first + wave_tile.streamed;
       const auto& keys = pipeline.Receive(0, first);
       pipeline.Request(1, first);
       Scores<T, B> scores = Score(q, keys, k.features);
 
       if (scaling.scales_first)
         scores.ForEach([&](float& score, int, int) { score *= scaling.first; });
-      if (op.bias || op.mask || key + share.kStreamed > all_see) {
+      if (op.bias || op.mask || key + wave_tile.kStreamed > all_see) {
         ApplyTerms(scores, [&](int r, int offset) {
           // Rows beyond the last repeat it, so that their addresses are valid.
           const int row = Min(RowInBlock<T, B>(r, first), rows.count - 1), column = key + offset;
@@ -72,14 +72,15 @@ struct Forward {
   // statistics to `record(row, maximum, total)`.
   template <class RowAt, class Record>
   JAX_DEVOPS_DEVICE void Store(int rows, int features, bool aligned, RowAt row_at, Record record) {
-    const Share<B> share;
+    const WaveTile<B> wave_tile;
     results.ForEachRow([&](const auto& sums, int r) {
-      const int row = share.row + results.Row(r);
+      const int row = wave_tile.row + results.Row(r);
       if (row >= rows) return;
       const float weights = total[r], factor = FastReciprocal(weights);
       results.Store(sums, row_at(row), features, aligned,
                     [=](float sum) { return weights == 0 ? 0 : sum * factor; });
-      if (share.feature == 0 && results.Leads()) record(row, maximum[r] * scaling.unit, weights);
+      if (wave_tile.feature == 0 && results.Leads())
+        record(row, maximum[r] * scaling.unit, weights);
     });
   }
 

@@ -71,20 +71,20 @@ struct Pipeline {
   bool aligned;
   tile::Stager<T, B.tile, B.width, kThreads> stager = {};
 
-  JAX_DEVOPS_DEVICE void Request(int turn, int first) {
+  JAX_DEVOPS_DEVICE void Request(int matrix, int first) {
     if (!aligned) return;
-    const Matrix<T>& from = matrices[turn];
-    stager.Start(Shared<T, B>::slot(turn), from.Row(first), from.stride + UnhoistableZero(first),
+    const Matrix<T>& from = matrices[matrix];
+    stager.Start(Shared<T, B>::slot(matrix), from.Row(first), from.stride + UnhoistableZero(first),
                  end - first, from.features, true);
   }
 
-  JAX_DEVOPS_DEVICE const auto& Receive(int turn, int first) {
-    auto& slot = Shared<T, B>::slot(turn);
+  JAX_DEVOPS_DEVICE const auto& Receive(int matrix, int first) {
+    auto& slot = Shared<T, B>::slot(matrix);
     if constexpr (B.slots == 1) Barrier();
     if (aligned) {
       stager.Finish(slot);
     } else {
-      const Matrix<T>& from = matrices[turn];
+      const Matrix<T>& from = matrices[matrix];
       GatherElements(
           slot, [&](int row) { return from.Row(first + row); }, end - first, from.features);
     }
@@ -136,7 +136,7 @@ class OwnedRows {
  private:
   static constexpr int kSteps = B.resident ? B.width / kFragment : 1;
   tile::OperandA<T> operands_[B.fragments][kSteps];
-  int first_row_ = Share<B>().row;
+  int first_row_ = WaveTile<B>().row;
 };
 
 }  // namespace jax_devops::gpu::attention

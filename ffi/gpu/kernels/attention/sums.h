@@ -51,26 +51,26 @@ struct Sums {
 };
 
 template <class T, Blocking B>
-using Scores = Sums<T, B.fragments, Share<B>::kStreamed / kFragment>;
+using Scores = Sums<T, B.fragments, WaveTile<B>::kStreamed / kFragment>;
 
 // Which of the block's rows is the lane's row `r`. It is worked out anew at each `position`.
 template <class T, Blocking B>
 JAX_DEVOPS_DEVICE int RowInBlock(int r, int position) {
   const unsigned thread = ThreadIndex() + UnhoistableZero(position);
-  return Share<B>{thread / kWaveSize}.row + Scores<T, B>::Row(r, thread % kWaveSize);
+  return WaveTile<B>{thread / kWaveSize}.row + Scores<T, B>::Row(r, thread % kWaveSize);
 }
 
 template <class T, Blocking B, int kIndex, class Tile>
 JAX_DEVOPS_DEVICE Scores<T, B> Score(const OwnedRows<T, B, kIndex>& owned, const Tile& streamed,
                                      int features) {
   Scores<T, B> scores{};
-  const int first = Share<B>().streamed;
+  const int first = WaveTile<B>().streamed;
   const auto step = [&](int k) {
     tile::OperandA<T> a[B.fragments];
 #pragma unroll
     for (int m = 0; m < B.fragments; ++m) a[m] = owned.At(m, k);
 #pragma unroll
-    for (int n = 0; n < Share<B>::kStreamed / kFragment; ++n) {
+    for (int n = 0; n < WaveTile<B>::kStreamed / kFragment; ++n) {
       const auto b = tile::LoadB<tile::Major::kDepth>(streamed, first + n * kFragment, k);
 #pragma unroll
       for (int m = 0; m < B.fragments; ++m) tile::Mma(scores.of[m][n], a[m], b);
@@ -88,22 +88,22 @@ JAX_DEVOPS_DEVICE Scores<T, B> Score(const OwnedRows<T, B, kIndex>& owned, const
 
 // A wave's part of a result. Its columns are interleaved, as tile::LoadInterleavedB has them.
 template <class T, Blocking B>
-class Results : public Sums<T, B.fragments, Share<B>::kFeatures / kFragment> {
+class Results : public Sums<T, B.fragments, WaveTile<B>::kFeatures / kFragment> {
  public:
   template <class Tile>
   JAX_DEVOPS_DEVICE void Add(const Scores<T, B>& weights, const Tile& streamed) {
-    const Share<B> share;
+    const WaveTile<B> wave_tile;
 #pragma unroll
-    for (int n = 0; n < share.kStreamed / kFragment; ++n) {
+    for (int n = 0; n < wave_tile.kStreamed / kFragment; ++n) {
 #pragma nounroll
       for (int k = 0; k < kFragment; k += L::kDepth) {
         tile::OperandA<T> a[B.fragments];
 #pragma unroll
         for (int m = 0; m < B.fragments; ++m) a[m] = tile::ToOperand(weights.of[m][n], k);
 #pragma unroll
-        for (int f = 0; f < share.kFeatures / kFragment; f += kInterleave) {
-          const auto b = tile::LoadInterleavedB(streamed, share.feature + f * kFragment,
-                                                share.streamed + n * kFragment + k);
+        for (int f = 0; f < wave_tile.kFeatures / kFragment; f += kInterleave) {
+          const auto b = tile::LoadInterleavedB(streamed, wave_tile.feature + f * kFragment,
+                                                wave_tile.streamed + n * kFragment + k);
 #pragma unroll
           for (int i = 0; i < B.fragments * kInterleave; ++i) {
             const int m = i / kInterleave, j = i % kInterleave;
@@ -130,7 +130,7 @@ class Results : public Sums<T, B.fragments, Share<B>::kFeatures / kFragment> {
       return sums[i / kPerGroup * kPerGroup + i % kInterleave * L::kColumns +
                   i % kPerGroup / kInterleave];
     };
-    const int first = Share<B>().feature + L::Column(LaneIndex(), 0) * kInterleave;
+    const int first = WaveTile<B>().feature + L::Column(LaneIndex(), 0) * kInterleave;
     row += first;
     features -= first;
     if (aligned) {

@@ -26,7 +26,7 @@ struct Line {
 struct RowTerms {
   Line bias, mask;
   bool float_bias;
-  int from, to;  // The columns in sight.
+  int from, to;  // The columns that the row may see.
 };
 
 // `terms_of(r, column)` gives the RowTerms of the lane's row r, from `column` on. The loop over
@@ -37,8 +37,8 @@ JAX_DEVOPS_DEVICE void ApplyTerms(Sums<T, kM, kN>& scores, TermsOf terms_of) {
   using S = Sums<T, kM, kN>;
   constexpr unsigned kPieces = CeilDiv(kN * kFragment, 32), kCount = S::kColumns / kPieces;
 #pragma nounroll
-  for (unsigned turn = 0; turn < S::kRows * kPieces; ++turn) {
-    const RowTerms terms = terms_of(turn / kPieces, S::FirstColumn() + turn % kPieces * 32);
+  for (unsigned step = 0; step < S::kRows * kPieces; ++step) {
+    const RowTerms terms = terms_of(step / kPieces, S::FirstColumn() + step % kPieces * 32);
 
     // One bit for each column.
     const auto before = [](int column) { return column < 32 ? (1u << Max(column, 0)) - 1 : ~0u; };
@@ -64,7 +64,7 @@ JAX_DEVOPS_DEVICE void ApplyTerms(Sums<T, kM, kN>& scores, TermsOf terms_of) {
     // Registers cannot be indexed.
 #pragma unroll
     for (unsigned each = 0; each < S::kRows * kPieces; ++each) {
-      if (each != turn) continue;
+      if (each != step) continue;
       Unrolled<kCount>([&](int c) {
         float& score = scores(each / kPieces, each % kPieces * kCount + c);
         score = seen >> S::Step(c) & 1 ? score + bias[c] : -kInfinity;

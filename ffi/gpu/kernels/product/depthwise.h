@@ -7,7 +7,7 @@
 namespace jax_devops::gpu::product {
 
 // Tap t of output o reads input start + o * stride + t * dilation.
-struct Slide {
+struct ConvAxis {
   int64_t input, output, taps, start, stride, dilation;
 };
 
@@ -31,7 +31,7 @@ struct DepthwiseParams {
   const void* residual;
   void* y;
   Strides x_strides, w_strides, y_strides;
-  Slide down, across;
+  ConvAxis down, across;
   int64_t channels;     // Per group.
   WideDivisor filters;  // Per group.
   ops::Activation activation;
@@ -56,7 +56,7 @@ struct DepthwiseGradParams {
   void* partials;  // [example][split][weights], laid out like dw; or null with one split.
   int64_t weights;
   Strides x_strides, dy_strides, dw_strides;
-  Slide down, across;
+  ConvAxis down, across;
   Radix<int64_t> pixel_radix;  // (image, y, x)
   int64_t pixels, split_pixels;
   Radix<int64_t> plane_radix;  // A plane of taps is (group, channel, filter).

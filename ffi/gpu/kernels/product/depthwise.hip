@@ -4,8 +4,8 @@
 
 namespace jax_devops::gpu::product {
 
-JAX_DEVOPS_DEVICE bool Inside(int64_t position, const Slide& slide) {
-  return static_cast<uint64_t>(position) < static_cast<uint64_t>(slide.input);
+JAX_DEVOPS_DEVICE bool Inside(int64_t position, const ConvAxis& axis) {
+  return static_cast<uint64_t>(position) < static_cast<uint64_t>(axis.input);
 }
 
 // Padding loads a safe address and drops the value, which keeps a thread's loads free of branches

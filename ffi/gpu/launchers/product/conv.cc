@@ -18,7 +18,7 @@ void Lay(Tensor& tensor, std::initializer_list<AxisName> order) {
   }
 }
 
-Slide SlideOf(const ops::WindowAxis& axis) {
+ConvAxis ConvAxisOf(const ops::WindowAxis& axis) {
   return {axis.input, axis.output, axis.kernel, -axis.pad, axis.stride, axis.dilation};
 }
 
@@ -42,7 +42,7 @@ Correlation Describe(const ops::ConvShape& op, Tensor x, Tensor w, Tensor y) {
     for (Tensor* image : {&x, &y}) Lay(*image, {kOuter, kGroup, kChannel, kY, kX});
     Lay(w, {kGroup, kOuter, kChannel, kY, kX});
   }
-  return {x, w, y, SlideOf(down), SlideOf(across), {}, {}};
+  return {x, w, y, ConvAxisOf(down), ConvAxisOf(across), {}, {}};
 }
 
 void Outputs(const Correlation& c, bool depthwise, Workspace workspace, const Stream& stream) {
@@ -53,7 +53,7 @@ void Outputs(const Correlation& c, bool depthwise, Workspace workspace, const St
 // correlation of dy with those taps alone, so no product is spent on the gaps.
 struct Phase {
   int64_t first_input, first_tap, tap_step;
-  Slide slide;
+  ConvAxis conv_axis;
 };
 
 std::vector<Phase> Phases(const ops::WindowAxis& axis) {
@@ -105,8 +105,8 @@ void InputGrad(const ops::ConvInputGrad& op, const Stream& stream) {
   for (const Phase& row : rows) {
     for (const Phase& column : columns) {
       Correlation c = whole;
-      c.down = row.slide;
-      c.across = column.slide;
+      c.down = row.conv_axis;
+      c.across = column.conv_axis;
       c.w.Slice(kY, row.first_tap, row.tap_step, c.down.taps);
       c.w.Slice(kX, column.first_tap, column.tap_step, c.across.taps);
       c.y.Slice(kY, row.first_input, h.stride, c.down.output);

@@ -10,7 +10,7 @@ namespace jax_devops::gpu::product {
 // the weights has the same arrays, with y given and w sought.
 struct Correlation {
   Tensor x, w, y;
-  Slide down, across;
+  ConvAxis down, across;
   Tensor bias, residual;  // Only their data and batch axes count.
   ops::Activation activation = ops::Activation::kNone;
 };

@@ -9,7 +9,7 @@ namespace jax_devops::gpu::product {
 namespace {
 
 // One of x's two indices.
-struct Walk {
+struct GatherIndex {
   Digits<int64_t> sizes, offset, y, x;
   int64_t count() const { return sizes.first * sizes.middle * sizes.last; }
 };
@@ -17,7 +17,7 @@ struct Walk {
 // A digit that is always 0 has no step, however large its stride.
 int64_t Step(int64_t count, int64_t step) { return count > 1 ? step : 0; }
 
-Walk Pixels(const Correlation& c) {
+GatherIndex Pixels(const Correlation& c) {
   const int64_t down = Step(c.down.output, c.down.stride);
   const int64_t across = Step(c.across.output, c.across.stride);
   return {{c.x[kOuter].size, c.down.output, c.across.output},
@@ -26,7 +26,7 @@ Walk Pixels(const Correlation& c) {
           {0, 0, across}};
 }
 
-Walk Window(const Correlation& c) {
+GatherIndex Window(const Correlation& c) {
   const int64_t down = Step(c.down.taps, c.down.dilation);
   const int64_t across = Step(c.across.taps, c.across.dilation);
   return {{c.down.taps, c.across.taps, c.x[kChannel].size},
@@ -38,7 +38,7 @@ Walk Window(const Correlation& c) {
 // A product with everything but its tiles.
 struct Implicit {
   Product product{};
-  Walk rows, terms;
+  GatherIndex rows, terms;
   Digits<int64_t> b_terms;
   int64_t b_column;
   bool packed;  // Whether A and B allow 16-byte loads.
@@ -46,7 +46,7 @@ struct Implicit {
 
 // The fast kernels count in 32 bits, with room for a tile's overhang and for sums of positions.
 bool FitsIn32Bits(const Correlation& c, const Product& product) {
-  const auto extent = [](const Slide& s) {
+  const auto extent = [](const ConvAxis& s) {
     return s.input + std::abs(s.start) + (s.output - 1) * s.stride +
            (s.taps - 1) * std::abs(s.dilation);
   };
@@ -125,7 +125,7 @@ Output OutputOf(Tensor result, std::array<AxisName, 3> rows, int64_t last_size, 
 
 // In a pointwise convolution of planes, the product's rows are neighbours in x as it lies.
 bool HasPackedPixels(const Correlation& c) {
-  const auto pointwise = [](const Slide& s) {
+  const auto pointwise = [](const ConvAxis& s) {
     return s.taps == 1 && s.start == 0 && s.stride == 1 && s.input == s.output;
   };
   Tensor x = c.x;
