@@ -7,6 +7,10 @@
 
 namespace jax_devops::ascend {
 
+// Thrown by Run when the call may meet an Inf or a NaN, on an NPU that has neither. The operands
+// are as they were, and the results are still to be computed.
+struct NeedsInfOrNan {};
+
 template <class Op>
 void Run(const Op&) = delete;
 

@@ -1,22 +1,32 @@
 // Runs each op on host arrays, by swapping its pointers for those of copies on the NPU.
 #include <algorithm>
+#include <cstdio>
 #include <limits>
+#include <mutex>
+#include <string>
 
 #include "ascend/cann/device.h"
 #include "ascend/kernels.h"
 #include "ascend/launch.h"
+#include "ascend/saturation.h"
 
 namespace jax_devops::ascend {
 namespace {
 
+// Whether an op does arithmetic on its operands, or only moves their bits.
+enum class Use { kComputes, kMoves };
+
 class Stage {
  public:
-  Stage() : queue_(lease_.lane().stream, lease_.lane().memory, lease_.lane().pinned) {}
+  explicit Stage(Use use = Use::kComputes)
+      : queue_(lease_.lane().stream, lease_.lane().memory, lease_.lane().pinned),
+        saturates_(use == Use::kComputes && IsFirstSeries()) {}
 
   // An optional operand that is null stays null.
   template <class T>
   void In(const T*& pointer, Dtype dtype, int64_t count) {
     if (!pointer) return;
+    if (saturates_ && !IsModerate(LargestMagnitude(pointer, dtype, count))) Decline();
     operands_.push_back(queue_.Upload(dtype, {count}, pointer));
     pointer = static_cast<const T*>(operands_.back().data);
   }
@@ -29,28 +39,59 @@ class Stage {
 
   // For a result that is the same memory as the last operand.
   void OutInPlace(void*& pointer) {
-    results_.push_back({operands_.back(), pointer});
-    pointer = operands_.back().owner.get();
+    const Array& operand = operands_.back();
+    results_.push_back({operand, pointer});
+    if (saturates_) {
+      results_.back().before.assign(static_cast<char*>(pointer),
+                                    operand.dim(0) * SizeOf(operand.dtype));
+    }
+    pointer = operand.owner.get();
   }
 
+  // `op` is `host` with the pointers that In and Out have swapped.
   template <class Op>
-  void Run(const Op& op) {
+  void Run(const Op& host, const Op& op) {
+    if (saturates_ && !StepsStayFinite(host)) Decline();
     Launch(op, queue_);
     for (const Result& result : results_) queue_.Download(result.array, result.host);
     queue_.Finish();
-    operands_.clear();
-    results_.clear();
-    lease_.Return();
+    for (const auto& [array, data, before] : results_) {
+      if (!saturates_ || !ReachesLimit(data, array.dtype, array.dim(0))) continue;
+      before.copy(static_cast<char*>(data), before.size());
+      Decline();
+    }
+    Return();
   }
 
  private:
   struct Result {
     Array array;
     void* host;
+    std::string before = {};  // The operand that it overwrites, if that may be needed again.
   };
+
+  void Return() {
+    operands_.clear();
+    results_.clear();
+    lease_.Return();
+  }
+
+  [[noreturn]] void Decline() {
+    queue_.Finish();
+    Return();
+    static std::once_flag said;
+    std::call_once(said, [] {
+      std::fputs(
+          "jax_devops: the Ascend910 has no Inf or NaN, so calls that may meet one run on the "
+          "CPU\n",
+          stderr);
+    });
+    throw NeedsInfOrNan{};
+  }
 
   Lease lease_;
   Queue queue_;
+  const bool saturates_;
   std::vector<Array> operands_;
   std::vector<Result> results_;
 };
@@ -68,12 +109,13 @@ int64_t MatrixExtent(int64_t rows, int64_t columns, int64_t row_stride, int64_t 
 }
 
 template <class Op>
-void RunElementwise(Op op, Dtype result_dtype) {
+void RunElementwise(const Op& host, Dtype result_dtype) {
+  Op op = host;
   Stage stage;
   const bool in_place = op.x == op.y;
   stage.In(op.x, op.dtype, op.count);
   in_place ? stage.OutInPlace(op.y) : stage.Out(op.y, result_dtype, op.count);
-  stage.Run(op);
+  stage.Run(host, op);
 }
 
 int64_t ImageCount(const ops::ColumnsShape& op) {
@@ -98,7 +140,7 @@ void Run(const ops::Softmax& host) {
   Stage stage;
   stage.In(op.x, op.dtype, op.outer * op.length * op.inner);
   stage.Out(op.y, op.dtype, op.outer * op.length * op.inner);
-  stage.Run(op);
+  stage.Run(host, op);
 }
 
 void Run(const ops::Cross& host) {
@@ -110,17 +152,17 @@ void Run(const ops::Cross& host) {
   stage.In(op.a, op.dtype, count(op.kA));
   stage.In(op.b, op.dtype, count(op.kB));
   stage.Out(op.out, op.dtype, count(op.kOut));
-  stage.Run(op);
+  stage.Run(host, op);
 }
 
 void Run(const ops::Concat& host) {
   ops::Concat op = host;
   std::vector parts(op.parts, op.parts + op.part_count);
   op.parts = parts.data();
-  Stage stage;
+  Stage stage(Use::kMoves);
   for (auto& part : parts) stage.In(part.data, op.dtype, Extent(part.rows, 0, part.length));
   stage.Out(op.out, op.dtype, op.rows * op.row_length);
-  stage.Run(op);
+  stage.Run(host, op);
 }
 
 void Run(const ops::BatchNorm& host) {
@@ -134,7 +176,7 @@ void Run(const ops::BatchNorm& host) {
   stage.In(op.mean, wide, Extent(op.batch, op.kMean, op.channels));
   stage.In(op.var, wide, Extent(op.batch, op.kVar, op.channels));
   stage.Out(op.y, op.dtype, Extent(op.batch, op.kY, example));
-  stage.Run(op);
+  stage.Run(host, op);
 }
 
 void Run(const ops::Gemm& host) {
@@ -145,7 +187,7 @@ void Run(const ops::Gemm& host) {
   stage.In(op.b, op.dtype, Extent(op.batch, op.kB, op.k * op.n));
   stage.In(op.c, op.dtype, Extent(op.batch, op.kC, c_span));
   stage.Out(op.out, op.dtype, Extent(op.batch, op.kOut, op.m * op.n));
-  stage.Run(op);
+  stage.Run(host, op);
 }
 
 void Run(const ops::Conv& host) {
@@ -159,15 +201,15 @@ void Run(const ops::Conv& host) {
   stage.In(op.bias, op.dtype, Extent(op.batch, op.kBias, op.filters));
   stage.In(op.residual, op.dtype, Extent(op.batch, op.kResidual, outputs));
   stage.Out(op.y, op.dtype, Extent(op.batch, op.kY, outputs));
-  stage.Run(op);
+  stage.Run(host, op);
 }
 
 void Run(const ops::Im2col& host) {
   ops::Im2col op = host;
-  Stage stage;
+  Stage stage(Use::kMoves);
   stage.In(op.x, op.dtype, ImageCount(op));
   stage.Out(op.columns, op.dtype, ColumnCount(op));
-  stage.Run(op);
+  stage.Run(host, op);
 }
 
 void Run(const ops::Col2im& host) {
@@ -175,7 +217,7 @@ void Run(const ops::Col2im& host) {
   Stage stage;
   stage.In(op.columns, op.dtype, ColumnCount(op));
   stage.Out(op.x, op.dtype, ImageCount(op));
-  stage.Run(op);
+  stage.Run(host, op);
 }
 
 void Run(const ops::BorderSample& host) {
@@ -185,7 +227,7 @@ void Run(const ops::BorderSample& host) {
   stage.In(op.features, op.dtype,
            Extent(op.batch, op.kFeatures, op.height * op.width * op.channels));
   stage.Out(op.out, op.dtype, Extent(op.batch, op.kOut, samples));
-  stage.Run(op);
+  stage.Run(host, op);
 }
 
 void Run(const ops::BorderAlign& host) {
@@ -196,7 +238,7 @@ void Run(const ops::BorderAlign& host) {
            Extent(op.batch, op.kFeatures, op.height * op.width * op.channels));
   stage.Out(op.out, op.dtype, results);
   stage.Out(op.argmax, Dtype::kI32, results);
-  stage.Run(op);
+  stage.Run(host, op);
 }
 
 void Run(const ops::Attention& host) {
@@ -213,7 +255,7 @@ void Run(const ops::Attention& host) {
   stage.In(op.mask, Dtype::kBool,
            count(op.kMask, op.queries, op.keys, op.mask_row, op.mask_column));
   stage.Out(op.out, op.dtype, count(op.kOut, op.queries, op.value_dim, op.out_row));
-  stage.Run(op);
+  stage.Run(host, op);
 
   const int64_t sums = op.batch.count * 2 * op.queries;
   if (op.dtype == Dtype::kF64) {

@@ -48,9 +48,13 @@ void RunOnGpu(Call& call, Frame& frame) {
 }
 
 template <class Op>
-void RunOnAscend(Call& call, Frame&) {
+void RunOnAscend(Call& call, Frame& frame) {
   const Op op = Checked<Op>(call);
-  if (!call.IsEmpty()) ascend::Run(op);
+  try {
+    if (!call.IsEmpty()) ascend::Run(op);
+  } catch (const ascend::NeedsInfOrNan&) {
+    cpu::Selected<Op>()(op, frame.pool());
+  }
 }
 
 template <class Op, void (*body)(Call&, Frame&), XLA_FFI_Handler_Traits traits = 0>

@@ -56,6 +56,7 @@ _SOC_NAMES = {
 _GELU = 2  # As ffi/ops/activation.h numbers it.
 _MAX_GROUPS = 65535
 _MAX_CONV_AXIS = 1_000_000
+_MAX_KERNEL_SIDE_ON_950 = 511
 _MAX_BORDER_SIDE = 256
 _MAX_BORDER_CHANNELS = 8192
 
@@ -97,6 +98,10 @@ def _conv(call: KernelCall, chip: str) -> str | None:
     for operand in call.operands[:2]:
         if _exceeds(operand.shape[-4:], _MAX_CONV_AXIS):
             return f"CANN takes axes of at most {_MAX_CONV_AXIS}, got shape {operand.shape}"
+    weights = call.operands[1].shape
+    kernel = weights[-4:-2] if given["channels_last"] else weights[-2:]
+    if chip == "Ascend950" and _exceeds(kernel, _MAX_KERNEL_SIDE_ON_950):
+        return f"the {chip} takes kernel sides of at most {_MAX_KERNEL_SIDE_ON_950}, got {kernel}"
     return _rounds_early(chip, residual=given["has_residual"], gelu=given["activation"] == _GELU)
 
 

@@ -40,6 +40,7 @@ CALLS = {
     "im2col": (jd.im2col, [normal(2, 3, 3)], {"kernel_size": 2}),
     "col2im": (jd.col2im, [normal(4, 4)], {"output_size": (3, 3), "kernel_size": 2}),
     "border_sample": (jd.border_sample, [normal(1, 2, 2, 4), BOXES], {"pool_size": 1}),
+    "border-patches": (jd.border_sample, [normal(1, 3, 3, 4), BOXES], {"pool_size": 1}),
     "border_align": (jd.border_align, [normal(1, 4, 2, 2), BOXES], {"pool_size": 3}),
 }
 

@@ -23,6 +23,10 @@ struct Theirs<Direction> : Enum<Direction, aclrtMemcpyKind> {};
 template <>
 struct Theirs<PagePolicy> : Enum<PagePolicy, aclrtMemMallocPolicy> {};
 template <>
+struct Theirs<OverflowMode> : Enum<OverflowMode, aclrtFloatOverflowMode> {};
+template <>
+struct Theirs<OverflowMode*> : std::type_identity<aclrtFloatOverflowMode*> {};
+template <>
 struct Theirs<Format> : Enum<Format, aclFormat> {};
 template <>
 struct Theirs<DataType> : Enum<DataType, aclDataType> {};
@@ -61,6 +65,8 @@ static_assert(Equal(ACL_ERROR_RT_DRV_INTERNAL_ERROR, npu::kDriverError));
 
 static_assert(Equal(ACL_MEMCPY_HOST_TO_DEVICE, Direction::kHostToDevice));
 static_assert(Equal(ACL_MEMCPY_DEVICE_TO_HOST, Direction::kDeviceToHost));
+static_assert(Equal(ACL_RT_OVERFLOW_MODE_SATURATION, OverflowMode::kSaturate));
+static_assert(Equal(ACL_RT_OVERFLOW_MODE_INFNAN, OverflowMode::kInfNan));
 static_assert(Equal(ACL_MEM_MALLOC_HUGE_FIRST, PagePolicy::kHugeFirst));
 
 static_assert(Equal(ACL_FORMAT_NCHW, Format::kNchw, npu::NCHW));

@@ -10,7 +10,8 @@ import numpy as np
 from tests import cann
 
 DTYPES = {"float32": 0, "int8": 2, "int32": 3, "int64": 9, "float64": 11, "bool": 12}
-ND, TO_DEVICE, TO_HOST = 2, 1, 2
+NCHW, ND, NCL = 0, 2, 47
+TO_DEVICE, TO_HOST = 1, 2
 
 
 class CannError(Exception):
@@ -62,18 +63,21 @@ class Session(contextlib.ExitStack):
     def copy(self, to, source, size, direction):
         call("aclrtMemcpyAsync", to, c_size_t(size), source, c_size_t(size), direction, self.stream)
 
-    def tensor(self, array, spare=0):
+    def describe(self, kind, *arguments):
+        make = function(f"aclCreate{kind}")
+        make.restype = c_void_p
+        descriptor = c_void_p(make(*arguments))
+        self.callback(call, f"aclDestroy{kind}", descriptor)
+        return descriptor
+
+    def tensor(self, array, spare=0, format=ND):
         """A descriptor of a copy of `array`, and the copy's address."""
         address = self.allocate(array.nbytes + spare)
         self.copy(address, c_void_p(array.ctypes.data), array.nbytes, TO_DEVICE)
         sizes, rank = c_int64 * array.ndim, c_uint64(array.ndim)
         shape, strides = sizes(*array.shape), sizes(*(n // array.itemsize for n in array.strides))
-        make = function("aclCreateTensor")
-        make.restype = c_void_p
-        dtype = DTYPES[array.dtype.name]
-        tensor = c_void_p(make(shape, rank, dtype, strides, c_int64(0), ND, shape, rank, address))
-        self.callback(call, "aclDestroyTensor", tensor)
-        return tensor, address
+        view = (shape, rank, DTYPES[array.dtype.name], strides, c_int64(0), format)
+        return self.describe("Tensor", *view, shape, rank, address), address
 
     def plan(self, name, *arguments):
         """The first phase. Returns the second's arguments."""
@@ -82,14 +86,24 @@ class Session(contextlib.ExitStack):
         return self.allocate(size.value) if size else None, size, executor, self.stream
 
 
-def run(name, *arguments, spare=128):
-    """Runs an operator on NumPy arrays and other values. Returns what the last array becomes."""
+def run(name, *arguments, spare=2048, format=ND):
+    """Runs an operator, and returns what its last array becomes.
+
+    A float is a scalar and a tuple an array of integers. `format` is that of all but vectors.
+    """
     with Session() as session:
         passed = []
         for argument in arguments:
             if isinstance(argument, np.ndarray):
                 result = argument.copy()
-                argument, address = session.tensor(result, spare)
+                argument, address = session.tensor(result, spare, format if result.ndim > 1 else ND)
+            elif isinstance(argument, float):
+                argument = session.describe("Scalar", byref(ctypes.c_float(argument)), 0)
+            elif isinstance(argument, tuple):
+                count = len(argument)
+                argument = session.describe(
+                    "IntArray", (c_int64 * count)(*argument), c_uint64(count)
+                )
             passed.append(c_int64(argument) if isinstance(argument, int) else argument)
         call(name, *session.plan(name, *passed))
         session.copy(c_void_p(result.ctypes.data), address, result.nbytes, TO_HOST)

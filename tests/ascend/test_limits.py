@@ -67,6 +67,8 @@ REFUSED = [
         "65535",
     ),
     ("Ascend910B", "conv", [half(1, 1, 1, 2**20), IMAGE], {}, "at most 1000000"),
+    ("Ascend950", "conv", [half(1, 1, 1, 512)] * 2, {}, "sides of at most 511"),
+    ("Ascend950", "conv", [half(1, 512, 1, 1), half(512, 1, 1, 1)], {"layout": "NHWC"}, "511"),
     ("Ascend950", "border_sample", [array(1, 2, 2, 4), BOXES], {"pool_size": 2}, "runs on Asc"),
     ("Ascend910B", "border_sample", [array(1, 257, 2, 4), BOXES], {"pool_size": 2}, "256 x 256"),
     ("Ascend910B", "border_align", [array(1, 8196, 2, 2), BOXES], {"pool_size": 2}, "8192 chan"),

@@ -9,7 +9,7 @@ import pytest
 import jax_devops as jd
 from tests import cann
 from tests.ascend import raw
-from tests.ascend.calls import agrees, normal
+from tests.ascend.calls import agrees, empty_pools, normal
 
 INT32 = np.iinfo(np.int32)
 
@@ -60,6 +60,49 @@ def test_cast_out_of_range(npu, x, ours):
 
 def test_leaky_relu_keeps_a_float64_slope(npu, x64):
     assert jd.leaky_relu(np.float64([-1]), 0.1, backend="ascend") == -0.1
+
+
+@pytest.mark.parametrize("npu", ["Ascend910", "Ascend910B"], indirect=True)
+def test_celu_near_zero(npu):
+    x = np.float32([-1e-8, -1])
+    assert raw.run("aclnnCelu", x, 1.0, x)[0] == 0
+    assert raw.run("aclnnCelu", x, 1e6, x)[1] != pytest.approx(-1, rel=0.01)
+    for alpha in (1, 0.3, 1e6, -2, 1e-12):
+        x = np.float32(-abs(alpha) * np.r_[np.geomspace(1e-12, 4, 500), 0.499, 0.501])
+        wanted = alpha * np.expm1(np.float64(x) / alpha)
+        np.testing.assert_allclose(jd.celu(x, alpha, backend="ascend"), wanted, rtol=5e-7)
+
+
+@pytest.mark.parametrize("npu", ["Ascend910", "Ascend910B"], indirect=True)
+def test_batch_norm_about_a_large_mean(npu):
+    x = np.float32([[[1000.01]]])
+    vectors = scale, bias, mean, var = np.float32([[1], [0], [1000], [1e-4]])
+    wanted = (x.item() - 1000) / np.sqrt(var.item() + 1e-5)
+    options = (False, ctypes.c_double(0.1), ctypes.c_double(1e-5))
+    theirs = raw.run("aclnnBatchNorm", x, *vectors, *options, x, None, None, format=raw.NCL)
+    assert theirs.item() != pytest.approx(wanted, rel=1e-3)
+    ours = jd.batch_norm(x, *vectors, axis=1, backend="ascend")
+    assert ours.item() == pytest.approx(wanted, rel=3e-7)
+    assert agrees(jd.batch_norm, x[0], scale, bias, mean, 0 * var, epsilon=0) == np.inf
+
+
+def test_another_framework_chose_saturation(npu):
+    x, one = np.float32([np.inf, np.nan]), np.float32([1])
+    empty_pools(npu)
+    with raw.Session() as session:
+        raw.call("aclrtSetDeviceSatMode", 0)
+        session.callback(raw.call, "aclrtSetDeviceSatMode", 1)
+        agrees(jd.relu, x)
+        assert raw.run("aclnnMul", x, one, x).tolist() == [np.finfo(np.float32).max, 0]
+
+
+@pytest.mark.parametrize("npu", ["Ascend950"], indirect=True)
+def test_the_950_limits_a_kernels_side(npu):
+    x, one, none = normal(1, 1, 1, 512), (1, 1), (0, 0)
+    window, y = (one, none, one, False, none, 1), np.zeros((1, 1, 1, 1), np.float32)
+    with pytest.raises(raw.CannError, match="exceeds 511"):
+        raw.run("aclnnConvolution", x, x, None, *window, y, ctypes.c_int8(0), format=raw.NCHW)
+    agrees(jd.conv, x, x[..., :511], tolerance=1e-5)
 
 
 def test_cross_axis_depends_on_the_chip():
@@ -177,7 +220,20 @@ def test_border_box_count(npu):
     agrees(jd.border_sample, normal(2, 1, 2, 4), many, pool_size=1)
 
 
-@pytest.mark.parametrize("x, spare", [(-1, 128), (0, 0)], ids=["before-features", "past-boxes"])
+@pytest.mark.parametrize(
+    "side, count, most",
+    [(256, 1, 12), (30, 20, 12), (30, 21, 12), (30, 41, 12), (11, 11, 6), (3, 81, 6)],
+)
+def test_border_samples_for_each_point_kept(npu, side, count, most):
+    features, boxes = normal(1, side, side, 4), (normal(1, count, 4) + 1.5) * side / 3
+    npu.take_border_samples()
+    kept = agrees(jd.border_sample, features, boxes, pool_size=10, tolerance=1e-4).size
+    assert 6 * kept <= npu.take_border_samples() <= most * kept
+
+
+@pytest.mark.parametrize(
+    "x, spare", [(-1, 2048), (0, 7 * 16)], ids=["before-features", "past-boxes"]
+)
 def test_border_reads_out_of_bounds(npu, x, spare):
     features, boxes = row_of(10, 20), np.float32([[[x, 0, 1, 0]] * 2])
     with pytest.raises(raw.CannError, match="507035"):

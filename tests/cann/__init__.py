@@ -54,6 +54,11 @@ class StandIn:
         """The names of the calls since the last time."""
         return self._lines("stand_in_take_calls")
 
+    def take_border_samples(self):
+        """How many points BorderAlign has sampled since the last time."""
+        self._library.stand_in_take_border_samples.restype = ctypes.c_int64
+        return self._library.stand_in_take_border_samples()
+
     def take_misuses(self):
         """What callers did, since the last time, that CANN forbids."""
         return self._lines("stand_in_take_misuses")

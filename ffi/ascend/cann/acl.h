@@ -23,6 +23,7 @@ inline constexpr Status kOutOfMemory = 207001;
 
 enum class Direction { kHostToDevice = 1, kDeviceToHost = 2 };
 enum class PagePolicy { kHugeFirst = 0 };
+enum class OverflowMode { kSaturate = 0, kInfNan = 1 };
 enum class Format { kNchw = 0, kNd = 2, kNcl = 47 };
 enum class DataType {
   kF32 = 0,
@@ -58,6 +59,8 @@ using ScalarIn = const aclScalar*;
   X(aclGetRecentErrMsg, const char*())                                               \
   X(aclrtGetSocName, const char*())                                                  \
   X(aclrtGetDeviceCount, Status(uint32_t*))                                          \
+  X(aclrtGetDeviceSatMode, Status(OverflowMode*))                                    \
+  X(aclrtSetDeviceSatMode, Status(OverflowMode))                                     \
   X(aclrtCreateContext, Status(Context*, int32_t))                                   \
   X(aclrtGetCurrentContext, Status(Context*))                                        \
   X(aclrtSetCurrentContext, Status(Context))                                         \
@@ -95,11 +98,13 @@ using ScalarIn = const aclScalar*;
   X(Celu, In, ScalarIn, Out)                                                         \
   X(Convolution, In, In, In, IntsIn, IntsIn, IntsIn, bool, IntsIn, int64_t, Out,     \
     int8_t)                                                                          \
+  X(Div, In, In, Out)                                                                \
   X(FlashAttentionScore, In, In, In, In, In, In, In, IntsIn, double, double,         \
     int64_t, int64_t, int64_t, char*, int64_t, int64_t, In, In, In, In)              \
   X(GeluV2, In, int64_t, Out)                                                        \
   X(Im2col, In, IntsIn, IntsIn, IntsIn, IntsIn, In)                                  \
   X(Im2colBackward, In, IntsIn, IntsIn, IntsIn, IntsIn, IntsIn, Out)                 \
+  X(IndexSelect, In, int64_t, In, Out)                                               \
   X(InplaceCopy, Out, In)                                                            \
   X(InplaceRound, In)                                                                \
   X(InplaceRoundDecimals, Out, int64_t)                                              \

@@ -56,6 +56,25 @@ void MakeRoom(Lane& lane) {
   devices.by_index[lane.device].idle.clear();
 }
 
+// A stream keeps the overflow mode that its device had when it was made. Another framework in the
+// process may have chosen saturation, and gets it back.
+acl::Stream CreateStream() {
+  const Cann& cann = Cann::Get();
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  using enum acl::OverflowMode;
+  acl::OverflowMode mode = kInfNan;
+  if (!IsFirstSeries()) Check(cann.aclrtGetDeviceSatMode(&mode), "aclrtGetDeviceSatMode");
+  if (mode == kSaturate) Check(cann.aclrtSetDeviceSatMode(kInfNan), "aclrtSetDeviceSatMode");
+  acl::Stream stream = nullptr;
+  const acl::Status created = cann.aclrtCreateStream(&stream);
+  const acl::Status restored = mode == kSaturate ? cann.aclrtSetDeviceSatMode(mode) : acl::kSuccess;
+  Check(created, "aclrtCreateStream");
+  if (restored != acl::kSuccess) cann.aclrtDestroyStream(stream);
+  Check(restored, "aclrtSetDeviceSatMode");
+  return stream;
+}
+
 }  // namespace
 
 int DeviceCount() {
@@ -69,6 +88,13 @@ std::string SocName() {
   const char* name = Cann::Get().aclrtGetSocName();
   CheckNotNull(name, "aclrtGetSocName");
   return name;
+}
+
+// The later ones, such as Ascend910B3 and Ascend910_9391, have another digit.
+bool IsFirstSeries() {
+  constexpr std::string_view kPrefix = "Ascend910";
+  const std::string name = SocName();
+  return name.starts_with(kPrefix) && name.find_first_of("0123456789", kPrefix.size()) == name.npos;
 }
 
 int SelectedDevice() {
@@ -88,7 +114,7 @@ Lane::Lane(int index)
     : device(index),
       memory(MemoryPool::Kind::kDevice, [this] { MakeRoom(*this); }),
       pinned(MemoryPool::Kind::kPinnedHost, [this] { MakeRoom(*this); }) {
-  Check(Cann::Get().aclrtCreateStream(&stream), "aclrtCreateStream");
+  stream = CreateStream();
 }
 
 Lane::~Lane() {

@@ -13,6 +13,8 @@ namespace jax_devops::ascend {
 int DeviceCount();
 // CANN's name for the chip, such as Ascend910B3.
 std::string SocName();
+// Whether it is the first 910, which lacks Inf, NaN and some kernels.
+bool IsFirstSeries();
 
 // The NPU that calls run on: JAX_DEVOPS_ASCEND_DEVICE at first use, or else 0.
 int SelectedDevice();

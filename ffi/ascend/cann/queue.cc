@@ -66,6 +66,7 @@ void Queue::Finish() {
   finished_ = true;
   for (Handle& handle : handles_) handle.Close();
   for (const PendingCopy& copy : downloads_) std::memcpy(copy.host, copy.pinned, copy.bytes);
+  downloads_.clear();
   pinned_blocks_.clear();
 }
 

@@ -34,9 +34,25 @@ void Launch(const ops::LeakyRelu& op, Queue& queue) {
   Store(queue, y, Where(queue, negative, scaled, wide));
 }
 
+// CANN's Celu subtracts 1 from an exponential, which cancels near 0, so a series is used there. Its
+// Expm1 would not do: that is the same on the 910, and loses half of its digits on later chips.
 void Launch(const ops::Celu& op, Queue& queue) {
-  Apply(queue, acl::kCelu, Array::Dense(op.x, op.dtype, {op.count}), op.alpha,
-        Array::Dense(op.y, op.dtype, {op.count}));
+  constexpr double kSeriesRadius = 0.5;
+  constexpr int kSeriesTerms = 8;  // The next is below 2^-26 of the first.
+  const Array x = Widen(queue, Array::Dense(op.x, op.dtype, {op.count}));
+  const auto number = [&](double value) { return Number(queue, x.dtype, value); };
+  const double sign = std::copysign(1.0, op.alpha);
+  const Array one = number(1), size = number(std::abs(op.alpha)), t = Divide(queue, x, size);
+  Array series = Add(queue, one, t, sign / kSeriesTerms);
+  for (int term = kSeriesTerms - 1; term > 1; --term) {
+    series = Add(queue, one, Multiply(queue, t, series), sign / term);
+  }
+  const Array far = queue.Empty(x.dtype, x.dims);
+  queue.Call(acl::kCelu, t, sign, far);
+  const Array below = Where(queue, Less(queue, t, number(-kSeriesRadius)),
+                            Multiply(queue, far, size), Multiply(queue, x, series));
+  Store(queue, Array::Dense(op.y, op.dtype, {op.count}),
+        Where(queue, Less(queue, number(0), x), x, below));
 }
 
 void Launch(const ops::Softmax& op, Queue& queue) {

@@ -5,7 +5,7 @@
 // repeated addition, which can step off the image. Only a side's first sample is taken exactly
 // where it is asked for. So the host works out every point, clamps it into the image and makes it
 // the corner of a box of its own; first samples are kept, and those of outside points replaced by
-// 0.
+// 0. Where the boxes are too few to fill a launch, it is given only the pixels around each point.
 #include <algorithm>
 #include <limits>
 #include <numeric>
@@ -19,53 +19,98 @@ namespace {
 
 // The operator's documented limits.
 constexpr int64_t kMaxImages = 128, kMaxSide = 256, kMaxChannels = 8192, kMinPoolSize = 2;
-// It reads boxes eight at a time.
-constexpr int64_t kSpareBoxes = 7;
+// Its older releases read this far past the last box.
+constexpr int64_t kSpareBoxes = 71;
 // An image is repeated so that one launch takes many boxes, up to this many elements (16 MiB).
 constexpr int64_t kMaxRepeated = int64_t{1} << 22;
 
-// Each step along a box becomes two boxes: (top point, bottom point) and (left point, right point).
-struct Points {
-  std::vector<float> corners;   // [steps, 2, 4]
-  std::vector<uint8_t> inside;  // [steps, side]
-};
+// The four sides' points, for each step along each box.
+using Points = std::vector<ops::BorderPoint<float>>;
 
 Points Locate(const ops::BorderShape& op, const float* boxes) {
-  const int64_t per_box = op.pool_size + 1, steps = op.box_count * per_box;
-  Points points{std::vector<float>(Product({steps, 8})), std::vector<uint8_t>(steps * 4)};
-  for (int64_t step = 0; step < steps; ++step) {
-    for (int side = 0; side < 4; ++side) {
-      const auto [x, y] = ops::LocatePoint(boxes + step / per_box * 4, side, step % per_box,
-                                           op.pool_size, op.height, op.width);
-      float* corner = &points.corners[step * 8 + (side & 1) * 4 + (side & 2)];
-      corner[0] = static_cast<float>(x.low) + x.weight;
-      corner[1] = static_cast<float>(y.low) + y.weight;
-      points.inside[step * 4 + side] = x.inside && y.inside;
-    }
+  const int64_t per_box = op.pool_size + 1;
+  Points points(Product({op.box_count, per_box, 4}));
+  for (int64_t i = 0; i < std::ssize(points); ++i) {
+    points[i] = ops::LocatePoint(boxes + i / 4 / per_box * 4, i % 4, i / 4 % per_box, op.pool_size,
+                                 op.height, op.width);
   }
   return points;
 }
 
-// The first sample of each side of each box, as [boxes, C], from an image [H, W, C].
-Array FirstSamples(Queue& queue, const Array& image, const std::vector<float>& corners) {
-  const int64_t pixels = image.dim(0) * image.dim(1), channels = image.dim(2);
-  const int64_t count = std::ssize(corners) / 4;
-  const int64_t copies = std::clamp<int64_t>(
-      std::min((count + pixels - 1) / pixels, kMaxRepeated / (pixels * channels)), 1, kMaxImages);
-  const int64_t per_launch = copies * pixels;
-  const Array images = queue.Empty(Dtype::kF32, Joined({copies}, image.dims));
+// A step becomes two boxes: (top point, bottom point) and (left point, right point).
+void SetCorner(float* boxes, int side, float x, float y) {
+  float* corner = boxes + (side & 1) * 4 + (side & 2);
+  corner[0] = x;
+  corner[1] = y;
+}
+
+// Room for the boxes of one launch on images [B, H, W, C].
+std::vector<float> BoxesFor(const Array& images) {
+  return std::vector<float>((images.dim(0) * images.dim(1) * images.dim(2) + kSpareBoxes) * 4);
+}
+
+// Fills kept [steps, C] from one launch, in which a step starts every `pitch` boxes.
+void KeepFirstSamples(Queue& queue, const Array& images, const std::vector<float>& corners,
+                      int64_t pitch, const Array& kept) {
+  const int64_t count = images.dim(0), pixels = images.dim(1) * images.dim(2);
+  const int64_t channels = images.dim(3), block = channels / 4;
+  const Array boxes = queue.Upload(Dtype::kF32, {std::ssize(corners)}, corners.data());
+  const Array all = queue.Empty(Dtype::kF32, {count, pixels, kMinPoolSize + 1, channels});
+  queue.Call(acl::kBorderAlign, images, boxes.Reshape({count, pixels, 4}), kMinPoolSize, all);
+  // Side 2 * i + j is channel block 2 * i + j of the step's box j.
+  const Dims dims = {kept.dim(0), 2, 2, block};
+  const int64_t box = all.strides[1];
+  Store(queue, kept.Reshape(dims), all.View(dims, {pitch * box, 2 * block, box + block, 1}));
+}
+
+// On copies of the image [H, W, C], whose last may be given boxes that nobody asked for.
+void SampleImage(Queue& queue, const Array& image, const Points& points, const Array& kept) {
+  const int64_t pixels = image.dim(0) * image.dim(1), steps = kept.dim(0);
+  const auto copies_for = [&](int64_t count) { return (2 * count + pixels - 1) / pixels; };
+  // An even number, so that every full launch ends with a whole step and wastes no box.
+  const int64_t least = 1 + pixels % 2;
+  const int64_t most =
+      std::clamp(kMaxRepeated / Product(image.dims), least, kMaxImages) / least * least;
+  const Array images =
+      queue.Empty(Dtype::kF32, Joined({std::min(copies_for(steps), most)}, image.dims));
   Store(queue, images, image);
-  const Array all = queue.Empty(Dtype::kF32, {copies, pixels, kMinPoolSize + 1, channels});
-  const Array kept = queue.Empty(Dtype::kF32, {count, channels});
-  for (int64_t first = 0; first < count; first += per_launch) {
-    const int64_t taken = std::min(per_launch, count - first);
-    std::vector<float> padded((per_launch + kSpareBoxes) * 4);
-    std::copy_n(&corners[first * 4], taken * 4, padded.begin());
-    const Array boxes = queue.Upload(Dtype::kF32, {std::ssize(padded)}, padded.data());
-    queue.Call(acl::kBorderAlign, images, boxes.Reshape({copies, pixels, 4}), kMinPoolSize, all);
-    Store(queue, kept.Slice(0, first, taken), all.View({taken, channels}, {all.strides[1], 1}));
+  for (int64_t first = 0, count; first < steps; first += count) {
+    count = std::min(most * pixels / 2, steps - first);
+    const Array used = images.Slice(0, 0, copies_for(count));
+    std::vector<float> boxes = BoxesFor(used);
+    for (int64_t i = 0; i < 4 * count; ++i) {
+      const auto& [x, y] = points[4 * first + i];
+      SetCorner(&boxes[i / 4 * 8], i % 4, static_cast<float>(x.low) + x.weight,
+                static_cast<float>(y.low) + y.weight);
+    }
+    KeepFirstSamples(queue, used, boxes, 2, kept.Slice(0, first, count));
   }
-  return kept;
+}
+
+// On a 2 x 2 image for each step, in which each side's channels are those around its own point.
+void SamplePatches(Queue& queue, const Array& image, const Points& points, const Array& kept) {
+  const int64_t width = image.dim(1), channels = image.dim(2), steps = kept.dim(0);
+  const Array blocks = Densify(queue, Convert(queue, image, Dtype::kF32))
+                           .Reshape({image.dim(0) * width * 4, channels / 4});
+  for (int64_t first = 0, count; first < steps; first += count) {
+    count = std::min(kMaxImages, steps - first);
+    const Array patches = queue.Empty(Dtype::kF32, {count, 2, 2, channels});
+    std::vector<float> boxes = BoxesFor(patches);
+    std::vector<int32_t> sources(count * 16);  // [step, row, column, side]
+    for (int64_t i = 0; i < 4 * count; ++i) {
+      const auto& [x, y] = points[4 * first + i];
+      const int64_t step = i / 4, side = i % 4;
+      SetCorner(&boxes[step * 16], side, x.weight, y.weight);
+      for (int at = 0; at < 4; ++at) {
+        const int64_t pixel = (at & 2 ? y.high : y.low) * width + (at & 1 ? x.high : x.low);
+        sources[step * 16 + at * 4 + side] = static_cast<int32_t>(pixel * 4 + side);
+      }
+    }
+    queue.Call(acl::kIndexSelect, blocks, /*axis=*/0,
+               queue.Upload(Dtype::kI32, {count * 16}, sources.data()),
+               patches.Reshape({count * 16, channels / 4}));
+    KeepFirstSamples(queue, patches, boxes, 4, kept.Slice(0, first, count));
+  }
 }
 
 // One example's samples in float32, as [R, pool_size + 1, C].
@@ -75,13 +120,14 @@ Array Sample(Queue& queue, const ops::BorderShape& op, const Array& image, int64
           "mx_driving's BorderAlign takes at most ", kMaxSide, " x ", kMaxSide, " pixels and ",
           kMaxChannels, " channels");
   const Points points = Locate(op, static_cast<const float*>(op.boxes) + box_offset);
-  const int64_t steps = op.box_count * (op.pool_size + 1), block = op.channels / 4;
-  // Side 2 * i + j is channel block 2 * i + j of the step's box j.
-  const Array sides =
-      FirstSamples(queue, image, points.corners)
-          .View({steps, 2, 2, block}, {2 * op.channels, 2 * block, op.channels + block, 1});
-  const Array inside = queue.Upload(Dtype::kBool, {steps, 2, 2, 1}, points.inside.data());
-  return Where(queue, inside, sides, Number(queue, Dtype::kF32, 0))
+  const int64_t steps = std::ssize(points) / 4;
+  const Array kept = queue.Empty(Dtype::kF32, {steps, op.channels});
+  // Patches take four boxes for a step, and the image two, or else one for each of its pixels.
+  (4 * steps < op.height * op.width ? SamplePatches : SampleImage)(queue, image, points, kept);
+  std::vector<uint8_t> inside;
+  for (const auto& [x, y] : points) inside.push_back(x.inside && y.inside);
+  return Where(queue, queue.Upload(Dtype::kBool, {steps, 4, 1}, inside.data()),
+               kept.Reshape({steps, 4, op.channels / 4}), Number(queue, Dtype::kF32, 0))
       .Reshape({op.box_count, op.pool_size + 1, op.channels});
 }
 

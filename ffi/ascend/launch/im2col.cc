@@ -1,3 +1,4 @@
+#include "ascend/cann/device.h"
 #include "ascend/launch.h"
 #include "ascend/launch/padding.h"
 #include "ascend/launch/steps.h"
@@ -16,9 +17,30 @@ Array ColumnsAt(const void* data, const ops::ColumnsShape& op) {
                       {op.images, op.channels * h.kernel * w.kernel, h.output * w.output});
 }
 
+// The first 910 has a kernel for neither op, so there they go through a view for each tap. Calls
+// body(pixels, rows) with what the tap reads and writes, both as [N, C, oh, ow].
+template <class Body>
+void ForEachTap(const ops::Window& window, const Array& padded, const Array& columns, Body body) {
+  const auto& [h, w] = window;
+  const Dims dims = {padded.dim(0), padded.dim(1), h.output, w.output};
+  const Dims& by = padded.strides;
+  const int64_t places = h.output * w.output, taps = h.kernel * w.kernel;
+  for (int64_t tap = 0; tap < taps; ++tap) {
+    const Array corner =
+        padded.Slice(2, tap / w.kernel * h.dilation, 1).Slice(3, tap % w.kernel * w.dilation, 1);
+    body(corner.View(dims, {by[0], by[1], by[2] * h.stride, w.stride}),
+         columns.Slice(1, tap, 1).View(dims, {columns.strides[0], taps * places, w.output, 1}));
+  }
+}
+
 }  // namespace
 
 void Launch(const ops::Im2col& op, Queue& queue) {
+  if (IsFirstSeries()) {
+    return ForEachTap(op.window, WriteOut(queue, ImagesAt(op.x, op), op.window),
+                      ColumnsAt(op.columns, op),
+                      [&](const Array& pixels, const Array& rows) { Store(queue, rows, pixels); });
+  }
   const PlainWindow window = Simplify(op.window);
   queue.Call(acl::kIm2col, Pad(queue, ImagesAt(op.x, op), op.window), window.kernel,
              window.dilation, window.padding, window.stride, ColumnsAt(op.columns, op));
@@ -27,6 +49,13 @@ void Launch(const ops::Im2col& op, Queue& queue) {
 void Launch(const ops::Col2im& op, Queue& queue) {
   const PlainWindow window = Simplify(op.window);
   const Array columns = Widen(queue, ColumnsAt(op.columns, op)), x = ImagesAt(op.x, op);
+  if (IsFirstSeries()) {
+    const Array padded = PaddedZeros(queue, columns.dtype, x.dims, op.window);
+    ForEachTap(op.window, padded, columns, [&](const Array& pixels, const Array& rows) {
+      Store(queue, pixels, Add(queue, pixels, rows));
+    });
+    return Store(queue, x, Interior(padded, op.window));
+  }
   const Array sums =
       Destination(queue, x, columns.dtype, Joined({op.images, op.channels}, window.size));
   queue.Call(acl::kIm2colBackward, columns, window.size, window.kernel, window.dilation,

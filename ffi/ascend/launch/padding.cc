@@ -36,14 +36,21 @@ PlainWindow Simplify(const ops::Window& window) {
           !plain};
 }
 
-Array Pad(Queue& queue, const Array& images, const ops::Window& window) {
-  const PlainWindow plain = Simplify(window);
-  if (!plain.written_out) return images;
+Array PaddedZeros(Queue& queue, Dtype dtype, const Dims& dims, const ops::Window& window) {
   const Array padded =
-      queue.Empty(images.dtype, Joined({images.dim(0), images.dim(1)}, plain.size));
-  Store(queue, padded, Bits(queue, images.dtype, 0));
+      queue.Empty(dtype, {dims[0], dims[1], FullSize(window.h), FullSize(window.w)});
+  Store(queue, padded, Bits(queue, dtype, 0));
+  return padded;
+}
+
+Array WriteOut(Queue& queue, const Array& images, const ops::Window& window) {
+  const Array padded = PaddedZeros(queue, images.dtype, images.dims, window);
   if (Product(images.dims) > 0) Store(queue, Interior(padded, window), images);
   return padded;
+}
+
+Array Pad(Queue& queue, const Array& images, const ops::Window& window) {
+  return Simplify(window).written_out ? WriteOut(queue, images, window) : images;
 }
 
 Array Interior(const Array& padded, const ops::Window& window) {

@@ -15,6 +15,10 @@ struct PlainWindow {
 
 PlainWindow Simplify(const ops::Window& window);
 
+// Images [N, C, H, W] of zeros, with room for the input and all of its padding.
+Array PaddedZeros(Queue& queue, Dtype dtype, const Dims& dims, const ops::Window& window);
+// Images [N, C, H, W] with their padding written out.
+Array WriteOut(Queue& queue, const Array& images, const ops::Window& window);
 // Images [N, C, H, W], as CANN must be given them under Simplify(window).
 Array Pad(Queue& queue, const Array& images, const ops::Window& window);
 

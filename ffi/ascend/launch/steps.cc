@@ -79,6 +79,10 @@ Array Multiply(Queue& queue, const Array& a, const Array& b) {
   return Binary(queue, acl::kMul, a, b, a.dtype);
 }
 
+Array Divide(Queue& queue, const Array& a, const Array& b) {
+  return Binary(queue, acl::kDiv, a, b, a.dtype);
+}
+
 Array Less(Queue& queue, const Array& a, const Array& b) {
   return Binary(queue, acl::kLtTensor, a, b, Dtype::kBool);
 }

@@ -31,6 +31,7 @@ void StoreSaturated(Queue& queue, const Array& out, const Array& x);
 // a + scale * b.
 Array Add(Queue& queue, const Array& a, const Array& b, double scale = 1);
 Array Multiply(Queue& queue, const Array& a, const Array& b);
+Array Divide(Queue& queue, const Array& a, const Array& b);
 Array Less(Queue& queue, const Array& a, const Array& b);
 Array Differs(Queue& queue, const Array& a, const Array& b);
 Array IsFinite(Queue& queue, const Array& x);

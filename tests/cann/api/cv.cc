@@ -9,6 +9,7 @@ using T = const Tensor*;
 using Pair = const Sizes*;
 
 Work Col2im(T self, Pair size, Pair kernel, Pair dilation, Pair padding, Pair stride, T out) {
+  Expect(TheMachine().chip != Chip::k910, kNoKernel, "no kernel for this chip");
   const Tensor x = Input(self, kShortFloats);
   Sliding window{Integers(size, 2), Integers(kernel, 2), Integers(dilation, 2),
                  Integers(padding, 2), Integers(stride, 2)};

@@ -24,6 +24,12 @@ double FloorBased(double x) {
   return nearest == 0 && x != 0 ? 0 : nearest;
 }
 
+// The 910 has no rounding from float32 to float32.
+float ThroughInt32(float x) {
+  if (std::isnan(x)) return 0;
+  return static_cast<int32_t>(std::clamp<double>(std::nearbyint(x), INT32_MIN, INT32_MAX));
+}
+
 Number Int32(Number x, int64_t decimals) {
   if (decimals < -9) return 0;
   const Number power = std::pow(Number{10}, -decimals), rounded = std::nearbyint(x / power) * power;
@@ -39,9 +45,10 @@ Number Int64(Number x, int64_t decimals) {
 
 Work Round(T self, int64_t decimals, T out) {
   const Tensor x = Input(self, kFloats | AnyOf(I32, I64));
-  return Map(x, Output(out, x.type, x.shape), [decimals, type = x.type](Number value) -> Number {
+  float (*const to_even)(float) = TheMachine().chip == Chip::k910 ? ThroughInt32 : nearbyintf;
+  return Map(x, Output(out, x.type, x.shape), [=, type = x.type](Number value) -> Number {
     if (type == F64) return Scaled<double>(value, decimals, FloorBased);
-    if (IsAmong(type, kFloats)) return Scaled<float>(value, decimals, nearbyintf);
+    if (IsAmong(type, kFloats)) return Scaled<float>(value, decimals, to_even);
     return decimals >= 0 ? value : type == I32 ? Int32(value, decimals) : Int64(value, decimals);
   });
 }

@@ -79,6 +79,7 @@ Work Cat(const TensorList* list, int64_t dim, T out) {
 }
 
 Work Im2col(T self, Pair kernel, Pair dilation, Pair padding, Pair stride, T out) {
+  Expect(TheMachine().chip != Chip::k910, kNoKernel, "no kernel for this chip");
   const bool any_type = TheMachine().chip == Chip::k950;
   const Tensor x = Input(self, any_type ? kAllTypes & ~AnyOf(C128) : kShortFloats);
   ExpectOperand((x.rank() == 3 || x.rank() == 4) && x.shape.end()[-3] > 0, "not [N, C, H, W]");

@@ -1,4 +1,4 @@
-// libopapi_nn.so: activations and BatchNorm, by the formulas in the vendor's documents.
+// libopapi_nn.so: activations and BatchNorm, by the formulas in the vendor's documents and kernels.
 #include <algorithm>
 #include <cmath>
 
@@ -25,11 +25,12 @@ Work LeakyRelu(T x, const Scalar* scalar, T y) {
   });
 }
 
+// The fault: subtracting 1 cancels near 0.
 Work Celu(T x, const Scalar* scalar, T y) {
-  const double alpha = static_cast<float>(Value(scalar));
+  const float alpha = static_cast<float>(Value(scalar));
   ExpectOperand(alpha > 0 || alpha < 0, "alpha cannot be 0");
-  return Unary(x, y, kShortFloats, [alpha](double value) {
-    return Positive(value) + Negative(alpha * std::expm1(value / alpha));
+  return Unary(x, y, kShortFloats, [alpha](float value) {
+    return Positive(value) + Negative(alpha * (std::exp(value * (1 / alpha)) - 1));
   });
 }
 
@@ -76,7 +77,9 @@ Work BatchNorm(T input, const std::vector<T>& given, bool training, float epsilo
     std::vector<float> values = x.LoadFloats();
     for (size_t i = 0; i < values.size(); ++i) {
       const size_t c = i / inner % channels;
-      values[i] = (values[i] - mean[c]) / std::sqrt(variance[c] + epsilon) * weight[c] + bias[c];
+      // The fault: the mean is folded into the shift, where it cancels.
+      const float factor = weight[c] / std::sqrt(variance[c] + epsilon);
+      values[i] = factor * values[i] + (bias[c] - factor * mean[c]);
     }
     y.StoreFloats(values);
   };

@@ -74,6 +74,8 @@ Work Convolution(T input, T weight, T bias, Pair stride, Pair padding, Pair dila
                  Integers(stride, 2)};
   window.Complete();
   ExpectOperand(std::max(window.padding[0], window.padding[1]) <= 255, "the padding exceeds 255");
+  ExpectOperand(TheMachine().chip != Chip::k950 || std::max(w.shape[2], w.shape[3]) <= 511,
+                "a side of the kernel exceeds 511");
   const Tensor b = bias ? Input(bias, AnyOf(x.type)) : Tensor{{0}, {1}, 0, F32, ND, nullptr};
   ExpectOperand(!bias || b.shape == Sizes{w.shape[0]}, "the bias does not match the filters");
   const Tensor y =

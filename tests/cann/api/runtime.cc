@@ -9,10 +9,12 @@ using namespace npu;
 
 namespace {
 
+enum OverflowMode { kSaturation = 0, kInfNan = 1 };
 enum Direction { kHostToDevice = 1, kDeviceToHost = 2 };
 
 void Drain(Stream& stream) {
   if (!stream.work.empty()) TheMachine().last_device = stream.context->device;
+  TheMachine().saturating = stream.saturates || TheMachine().chip == Chip::k910;
   for (const auto& work : std::exchange(stream.work, {})) work();
 }
 
@@ -41,6 +43,23 @@ int aclrtGetDeviceCount(uint32_t* count) {
   return Enter(__func__, [&] { *count = TheMachine().devices; });
 }
 
+// The references disagree on whether the 910 has these. It only saturates, and the 950 never does.
+int aclrtGetDeviceSatMode(int* mode) {
+  return Enter(__func__, [&] {
+    Demand(TheMachine().chip != Chip::k910, "the 910 has no overflow modes");
+    *mode = TheMachine().makes_saturating[ExpectContext().device] ? kSaturation : kInfNan;
+  });
+}
+
+int aclrtSetDeviceSatMode(int mode) {
+  return Enter(__func__, [&] {
+    const Chip chip = TheMachine().chip;
+    Demand(chip != Chip::k910 && (mode == kInfNan || (mode == kSaturation && chip != Chip::k950)),
+           "this chip lacks that overflow mode");
+    TheMachine().makes_saturating[ExpectContext().device] = mode == kSaturation;
+  });
+}
+
 int aclrtCreateContext(Context** context, int32_t device) {
   return Enter(__func__, [&] {
     Demand(TheMachine().initialized, "aclInit was not called", kUninitialized);
@@ -64,7 +83,7 @@ int aclrtSetCurrentContext(Context* context) {
 int aclrtCreateStream(Stream** stream) {
   return Enter(__func__, [&] {
     Context& context = ExpectContext();
-    *stream = new Stream{&context, {}};
+    *stream = new Stream{&context, TheMachine().makes_saturating[context.device], {}};
     Register(*stream, "stream");
   });
 }

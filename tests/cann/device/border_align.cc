@@ -47,8 +47,9 @@ void Interpolate(const Tensor& input, int64_t image, int64_t channel, const floa
 
 void Run(const Tensor& input, const Tensor& rois, int64_t pooled_size, const Tensor& out) {
   const int64_t count = Count(rois.shape) / 4, channels = input.shape[3];
-  // The fault: boxes are read in whole blocks of eight.
-  const float* boxes = FloatsAt(rois, 0, (count + 7) / 8 * 8 * 4);
+  // The fault: boxes are read in whole blocks of eight, and in older releases up to 64 beyond.
+  const float* boxes = FloatsAt(rois, 0, ((count + 7) / 8 * 8 + 64) * 4);
+  TheMachine().border_samples += count * 4 * (pooled_size + 1);
   std::vector<float> sample(channels / 4), samples(Count(out.shape));
   for (int64_t box = 0; box < count; ++box) {
     // The fault: nothing checks that an image has H * W boxes.

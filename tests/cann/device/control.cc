@@ -50,6 +50,12 @@ uint64_t stand_in_device_bytes(int device) {
   return bytes;
 }
 
+int64_t stand_in_take_border_samples() {
+  int64_t count;
+  Control([&] { count = std::exchange(TheMachine().border_samples, 0); });
+  return count;
+}
+
 const char* stand_in_take_calls() {
   return Lines([] { return std::exchange(TheMachine().calls, {}); });
 }

@@ -43,6 +43,7 @@ struct Context {
 
 struct Stream {
   Context* context;
+  bool saturates;
   std::vector<std::function<void()>> work;
 };
 
@@ -51,7 +52,11 @@ struct Machine {
   Chip chip = Chip::kA2;
   int devices = 0;
   bool initialized = false;
-  uint64_t capacity = 0;  // Of each device, in bytes.
+  int64_t border_samples = 0;  // The points that BorderAlign has sampled.
+  uint64_t capacity = 0;       // Of each device, in bytes.
+  // Whether floats saturate: in the streams that a device makes from now on, and in running work.
+  std::map<int, bool> makes_saturating;
+  bool saturating = false;
 
   std::map<const void*, std::string> live;  // Every handle and allocation, with its kind.
   std::vector<std::string> calls, misuses;

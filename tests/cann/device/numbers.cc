@@ -62,6 +62,15 @@ int Width(Type type) {
                                                      : 8;
 }
 
+Number Saturated(Type type, Number value) {
+  if (!IsAmong(type, kFloats)) return value;
+  const Short format = type == F16 ? kHalf : kBrain;
+  const Number largest = type == F64   ? DBL_MAX
+                         : type == F32 ? FLT_MAX
+                                       : format.Unpack(format.infinity() - 1);
+  return std::isnan(value) ? 0 : std::clamp(value, -largest, largest);
+}
+
 // clang-format off
 Number Decode(Type type, const unsigned char* bytes) {
   switch (type) {

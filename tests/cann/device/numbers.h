@@ -45,6 +45,8 @@ using Number = long double;
 
 int Width(Type type);
 Number Decode(Type type, const unsigned char* bytes);
+// In saturation mode, a float is 0 for NaN and its type's largest for anything beyond that.
+Number Saturated(Type type, Number value);
 // Floats round to nearest even, and integers wrap.
 void Encode(Type type, Number value, unsigned char* bytes);
 

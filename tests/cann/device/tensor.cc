@@ -130,12 +130,16 @@ void Tensor::StoreBytes(const Bytes& bytes) const { Scatter(*this, bytes.data())
 void Tensor::Store(const Numbers& values) const {
   const int width = Width(type);
   Bytes bytes(values.size() * width);
-  for (size_t i = 0; i < values.size(); ++i) Encode(type, values[i], &bytes[i * width]);
+  const bool saturating = TheMachine().saturating;
+  for (size_t i = 0; i < values.size(); ++i) {
+    Encode(type, saturating ? Saturated(type, values[i]) : values[i], &bytes[i * width]);
+  }
   StoreBytes(bytes);
 }
 
 void Tensor::StoreFloats(const std::vector<float>& values) const {
-  type == F32 ? Scatter(*this, values.data()) : Store({values.begin(), values.end()});
+  if (type == F32 && !TheMachine().saturating) return Scatter(*this, values.data());
+  Store({values.begin(), values.end()});
 }
 
 }  // namespace npu
