@@ -27,6 +27,7 @@ if(JAX_DEVOPS_SANITIZE)
   target_link_options(jax_devops_options INTERFACE -fsanitize=${JAX_DEVOPS_SANITIZE})
 endif()
 
+include(ffi/ops/Lists.cmake)
 add_subdirectory(ffi/cpu)
 add_subdirectory(ffi/gpu)
 add_subdirectory(ffi/ascend)

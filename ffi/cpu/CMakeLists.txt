@@ -16,6 +16,7 @@ set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 
 file(GLOB shared_sources CONFIGURE_DEPENDS *.cc)
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS kernels/*.cc)
+declare_kernels(cpu_kernels.inc ${kernel_sources})
 
 add_library(jax_devops_cpu STATIC ${shared_sources})
 target_link_libraries(jax_devops_cpu PUBLIC jax_devops_options)

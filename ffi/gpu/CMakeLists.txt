@@ -47,5 +47,6 @@ foreach(arch IN LISTS hip_archs cuda_archs)
 endforeach()
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS runtime/*.cc launchers/*.cc)
+declare_kernels(gpu_launchers.inc ${host_sources})
 add_library(jax_devops_gpu STATIC ${host_sources})
 target_link_libraries(jax_devops_gpu PUBLIC jax_devops_options jax_devops_gpu_images ${CMAKE_DL_LIBS})

@@ -52,7 +52,13 @@ def compile_program(name, *arguments):
     )
     program.parent.mkdir(parents=True, exist_ok=True)
     command = [library_setting("CMAKE_CXX_COMPILER"), "-std=c++20", "-pthread", f"-I{ROOT}/ffi"]
-    command += [ROOT / "tests" / "cpu" / f"{name}.cc", *arguments, "-o", program]
+    command += [
+        f"-I{LIBRARY_BUILD}/generated",
+        ROOT / "tests" / "cpu" / f"{name}.cc",
+        *arguments,
+        "-o",
+        program,
+    ]
     subprocess.run(command, check=True, env=without_preload())
     return program
 

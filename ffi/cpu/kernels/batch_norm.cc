@@ -2,7 +2,7 @@
 //
 // A channel with a long plane broadcasts its three numbers. Otherwise they are spread into tables
 // as wide as a strip of x, which then serve many rows.
-#include "cpu/kernels/kernels.h"
+#include "ops/batch_norm.h"
 #include "cpu/kernels/walk.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {

@@ -1,7 +1,7 @@
 // border_align and its gradient. Channels are outermost here, so a vector of them is first
 // interleaved, unless the boxes read too few pixels to repay that.
 #include "cpu/kernels/border.h"
-#include "cpu/kernels/kernels.h"
+#include "ops/border.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
 namespace {

@@ -1,6 +1,6 @@
 // border_sample and its gradient. Channels are innermost, so each point is a few whole vectors.
 #include "cpu/kernels/border.h"
-#include "cpu/kernels/kernels.h"
+#include "ops/border.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
 namespace {

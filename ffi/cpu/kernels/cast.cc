@@ -1,7 +1,7 @@
 // cast. Each pair of types has one loop over whole blocks, which the compiler vectorizes. 16-bit
 // floats go through float32 on both sides, as in XLA.
-#include "cpu/kernels/kernels.h"
 #include "cpu/kernels/walk.h"
+#include "ops/elementwise.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
 namespace {

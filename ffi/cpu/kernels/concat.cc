@@ -1,6 +1,6 @@
 // concat. The result is cut into tiles, each of several whole rows or of a piece of one, and every
 // part that touches a tile copies its share.
-#include "cpu/kernels/kernels.h"
+#include "ops/concat.h"
 #include "cpu/kernels/walk.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {

@@ -1,5 +1,5 @@
 // cross. Products are never fused, so every path gives the same bits and a x a is exactly 0.
-#include "cpu/kernels/kernels.h"
+#include "ops/cross.h"
 #include "cpu/kernels/walk.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {

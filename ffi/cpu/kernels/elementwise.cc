@@ -1,5 +1,5 @@
 // relu, leaky_relu, celu and round. Each vector is read before it is written, so y may be x.
-#include "cpu/kernels/kernels.h"
+#include "ops/elementwise.h"
 #include "cpu/kernels/walk.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {

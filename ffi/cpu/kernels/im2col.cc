@@ -1,6 +1,6 @@
 // im2col and col2im. Each tap of the window pairs a rectangle of outputs with a strided rectangle
 // of the image, so the inner loops test no bounds.
-#include "cpu/kernels/kernels.h"
+#include "ops/im2col.h"
 #include "cpu/kernels/walk.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {

@@ -1,6 +1,6 @@
 // softmax's gradient, dx = y * (dy - sum(y * dy)), cut up like softmax itself.
-#include "cpu/kernels/kernels.h"
 #include "cpu/kernels/softmax_tiles.h"
+#include "ops/softmax.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
 namespace {

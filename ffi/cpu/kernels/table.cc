@@ -1,8 +1,14 @@
+// Everything in this folder is compiled once per instruction set, inside the namespace
+// JAX_DEVOPS_ISA. An op has a CPU target if some file here defines Run for its struct.
 #include "cpu/table.h"
 
-#include "cpu/kernels/kernels.h"
-
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
+
+template <class Op>
+void Run(const Op&, const Pool&) = delete;
+
+#include "cpu_kernels.inc"
+
 namespace {
 
 template <class Op>

@@ -13,6 +13,7 @@ set(ffi ${CMAKE_CURRENT_SOURCE_DIR}/../../../ffi)
 add_library(jax_devops_options INTERFACE)
 target_include_directories(jax_devops_options INTERFACE ${ffi})
 target_compile_options(jax_devops_options INTERFACE -Wall -Wextra -Werror)
+include(${ffi}/ops/Lists.cmake)
 add_subdirectory(${ffi}/cpu cpu)
 
 file(GLOB checks CONFIGURE_DEPENDS ${ffi}/core/*.cc ${ffi}/ops/parse/*.cc)

@@ -5,7 +5,7 @@
 // into n hands, and in round t a thread takes panel hand i with key hand i + t. No two threads then
 // add to the same row, so the sums have a fixed order with no extra memory or arithmetic.
 #include "cpu/kernels/attention/tile.h"
-#include "cpu/kernels/kernels.h"
+#include "ops/attention.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
 namespace attention {

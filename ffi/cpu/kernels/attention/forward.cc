@@ -1,6 +1,6 @@
 // attention: shares out the work, and writes the results.
 #include "cpu/kernels/attention/tile.h"
-#include "cpu/kernels/kernels.h"
+#include "ops/attention.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
 namespace attention {

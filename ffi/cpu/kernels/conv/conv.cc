@@ -1,7 +1,7 @@
 // Chooses a path for each convolution, from its shapes and strides alone.
+#include "ops/conv.h"
 #include "cpu/kernels/conv/convolution.h"
 #include "cpu/kernels/gemm/product.h"
-#include "cpu/kernels/kernels.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
 namespace products {

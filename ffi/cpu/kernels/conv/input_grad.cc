@@ -2,7 +2,7 @@
 // swapped. With a stride, each phase of dx (every stride-th element, from some start) meets only
 // some taps, and is a convolution of stride 1 with those: no zero is ever multiplied.
 #include "cpu/kernels/conv/convolution.h"
-#include "cpu/kernels/kernels.h"
+#include "ops/conv.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
 namespace products {

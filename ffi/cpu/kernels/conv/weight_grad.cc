@@ -2,7 +2,7 @@
 // forward product with its two tables of offsets swapped. The result is small and the sum long, so
 // slices of the pixels are summed apart and then added in order.
 #include "cpu/kernels/conv/band.h"
-#include "cpu/kernels/kernels.h"
+#include "ops/conv.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
 namespace products {

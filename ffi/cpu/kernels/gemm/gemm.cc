@@ -1,8 +1,8 @@
 // Chooses how a product is computed, and cuts it into tasks that share nothing: a block of the
 // result, and a slice of the summed axis where the result alone has too few blocks.
+#include "ops/gemm.h"
 #include "cpu/kernels/gemm/product.h"
 #include "cpu/kernels/gemm/split.h"
-#include "cpu/kernels/kernels.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
 namespace products {
