@@ -1,9 +1,10 @@
 """Plain-JAX helpers for arrays whose leading axes broadcast."""
 
+import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -13,6 +14,13 @@ from jax import Array, lax
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """For our own steps on checked operands. JAX's strict modes are meant for the caller's code."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 def staged(function: Function) -> Function:
     """Compiles `function` whole, so that its reshapes are free in an eager call too.
 
@@ -20,6 +28,7 @@ def staged(function: Function) -> Function:
     """
     parameters = inspect.signature(function).parameters.values()
     static = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+    function = standard_promotion()(function)
     return jax.jit(function, static_argnames=static, inline=True)  # type: ignore[return-value]
 
 
@@ -27,16 +36,18 @@ def with_rank(x: Array, rank: int) -> Array:
     return lax.expand_dims(x, range(rank - x.ndim))
 
 
-def vary_alike(*arrays: Array) -> list[Array]:
-    """Marks all arrays as varying over the same `shard_map` axes.
+def shared_over(aval: Any, *others: Any) -> tuple[Any, ...]:
+    """The `shard_map` axes that one of the other types varies over, and `aval` does not."""
+    union = frozenset().union(*(other.manual_axis_type.varying for other in others))
+    return tuple(sorted(union - aval.manual_axis_type.varying, key=str))
 
-    The cast transposes to the psum that the gradient of a replicated weight needs.
-    """
-    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    union = frozenset().union(*varying)
+
+def vary_alike(*arrays: Array) -> list[Array]:
+    """Marks all arrays as varying over the same `shard_map` axes."""
+    avals = [jax.typeof(x) for x in arrays]
     return [
-        lax.pcast(x, tuple(sorted(union - own, key=str)), to="varying") if union - own else x
-        for x, own in zip(arrays, varying, strict=True)
+        lax.pcast(x, axes, to="varying") if (axes := shared_over(aval, *avals)) else x
+        for x, aval in zip(arrays, avals, strict=True)
     ]
 
 

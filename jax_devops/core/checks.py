@@ -133,12 +133,12 @@ class Checks:
         if x.shape != shape:
             self.require(False, name, f"have shape {shape}", x.shape)
 
-    def broadcast(self, what: str, *shapes: Shape) -> Shape:
+    def broadcast(self, what: str, *shapes: Shape, hint: str = "") -> Shape:
         try:
             return jnp.broadcast_shapes(*shapes)
         except (TypeError, ValueError):
             got = " and ".join(map(str, shapes))
-            raise ValueError(f"{self.op}: {what} must broadcast, got {got}") from None
+            raise ValueError(f"{self.op}: {what} must broadcast, got {got}{hint}") from None
 
     def broadcasts_to(self, name: str, x: Array, shape: Shape) -> None:
         pairs = zip(reversed(x.shape), reversed(shape), strict=False)

@@ -13,11 +13,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.interpreters import ad
 
-from jax_devops.core.arrays import sum_axes, vary_alike
-from jax_devops.core.dtypes import widen
+from jax_devops.core.arrays import shared_over, standard_promotion, sum_axes
+from jax_devops.core.dtypes import compute_dtype, widen
 from jax_devops.core.op import Op
 from jax_devops.core.sharding import without_clashes
 
@@ -41,13 +41,30 @@ def for_siblings(params: dict[str, Any]) -> dict[str, Any]:
     return {**params, "backend": dataclasses.replace(params["backend"], for_derivative=True)}
 
 
+def _as_array(x: Any) -> Array:
+    """JAX hands Python scalars and NumPy arrays to a rule as they are."""
+    return x if isinstance(x, Array) else jnp.asarray(x)
+
+
+def _surplus_axes(x: Array, aval: Any) -> list[int]:
+    return [axis for axis, size in enumerate(aval.shape) if size == 1 and x.shape[axis] != 1]
+
+
+def _is_rounded_part(x: Array, aval: Any) -> bool:
+    """Whether `conform` would add up values of 16 bits."""
+    is_part = _surplus_axes(x, aval) or shared_over(aval, jax.typeof(x))
+    return bool(is_part) and x.dtype != compute_dtype(x.dtype)
+
+
 def conform(x: Array, aval: Any) -> Array:
     """Sums, broadcasts, converts and reshards `x` to exactly the type `aval`."""
-    x = sum_axes(
-        x, [axis for axis, size in enumerate(aval.shape) if size == 1 and x.shape[axis] != 1]
-    )
+    x = sum_axes(x, _surplus_axes(x, aval))
+    if devices := shared_over(aval, jax.typeof(x)):
+        x = lax.psum(x, devices)
+    # Widened before it is repeated, since that transposes to a sum.
+    if devices := shared_over(jax.typeof(x), aval):
+        x = lax.pcast(widen(x), devices, to="varying")
     if x.shape != aval.shape:
-        # Widened first, since this transposes to a sum.
         x = jnp.broadcast_to(widen(x), aval.shape)
     x = x.astype(aval.dtype)
     if aval.sharding.mesh.explicit_axes and jax.typeof(x).sharding != aval.sharding:
@@ -59,9 +76,13 @@ def jvp_with_primal(op: Op) -> Callable[[Rule], Rule]:
     """Registers `rule(operands, tangents, **params) -> (results, tangents)`."""
 
     def register(rule: Rule) -> Rule:
+        @standard_promotion()
         def jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+            operands = [_as_array(x) for x in operands]
             given = [
-                None if isinstance(t, ad.Zero) or t.dtype == jax.dtypes.float0 else t
+                None
+                if isinstance(t, ad.Zero) or jax.typeof(t).dtype == jax.dtypes.float0
+                else _as_array(t)
                 for t in tangents
             ]
             static = {name: value for name, value in params.items() if name != "backend"}
@@ -70,8 +91,8 @@ def jvp_with_primal(op: Op) -> Callable[[Rule], Rule]:
             results, outgoing = map(op.as_list, rule(operands, given, **params))
             avals = [jax.typeof(result).to_tangent_aval() for result in results]
             return results, [
-                ad.Zero(aval) if t is None else conform(vary_alike(t, result)[0], aval)
-                for t, result, aval in zip(outgoing, results, avals, strict=True)
+                ad.Zero(aval) if t is None else conform(t, aval)
+                for t, aval in zip(outgoing, avals, strict=True)
             ]
 
         ad.primitive_jvps.update(dict.fromkeys(op.primitives, jvp))
@@ -140,17 +161,28 @@ def transpose(op: Op) -> Callable[[Rule], Rule]:
     """
 
     def register(rule: Rule) -> Rule:
+        @standard_promotion()
         def transposed(cts: Sequence[Any], *operands: Any, **params: Any) -> list[Tangent]:
             outgoing: list[Tangent] = [None] * len(operands)
             if all(isinstance(ct, ad.Zero) for ct in cts):
                 return outgoing
-            full = [ad.instantiate_zeros(ct) for ct in cts]
-            found = rule(
-                full if op.multiple_results else full[0], *operands, **for_siblings(params)
-            )
-            for index, (ct, operand) in enumerate(zip(found, operands, strict=False)):
+
+            @functools.cache
+            def cotangents(convert: Callable[[Array], Array]) -> Sequence[Tangent]:
+                full = [convert(_as_array(ad.instantiate_zeros(ct))) for ct in cts]
+                known = [x if is_linear(x) else convert(_as_array(x)) for x in operands]
+                return rule(
+                    full if op.multiple_results else full[0], *known, **for_siblings(params)
+                )
+
+            for index, (ct, operand) in enumerate(
+                zip(cotangents(_as_array), operands, strict=False)
+            ):
                 if ct is not None and is_linear(operand):
-                    outgoing[index] = conform(ct, operand.aval)
+                    # Parts may cancel, so they are computed again, unrounded. jit drops the first.
+                    parts = cotangents(widen)[index] if _is_rounded_part(ct, operand.aval) else ct
+                    assert parts is not None
+                    outgoing[index] = conform(parts, operand.aval)
             return outgoing
 
         ad.primitive_transposes.update(dict.fromkeys(op.primitives, transposed))

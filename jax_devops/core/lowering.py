@@ -18,7 +18,8 @@ from jax_devops.backend.base import XLA, Backend, BackendError, KernelCall
 from jax_devops.backend.choice import Choice
 from jax_devops.backend.targets import HANDLERS, target_name
 from jax_devops.core import sharding
-from jax_devops.core.dtypes import from_storage, to_storage
+from jax_devops.core.arrays import standard_promotion, vary_alike
+from jax_devops.core.dtypes import from_storage, to_storage, widen
 
 if TYPE_CHECKING:
     from jax_devops.core.op import Op
@@ -99,6 +100,7 @@ def launch_as_storage(launch: Launch, *operands: Array, **attributes: Any) -> Ar
     return from_storage(launch(*stored, results=[result], **attributes), operands[0].dtype)
 
 
+@standard_promotion()
 def _run_kernel(op: Op, backend: Backend, params: dict[str, Any], *operands: Array) -> list[Array]:
     assert op.kernel is not None
     launch = Launch(op, backend, op.result_types(operands, params))
@@ -157,9 +159,13 @@ def _lower(
         def local(psum: Callable[[Any], Any] | None, *operands: Array) -> list[Array]:
             if psum is None:
                 return run(*operands, **params)
+            # A kernel's result has its operands' dtype, and no part may be rounded to 16 bits.
+            wide = [widen(x) for x in operands]
             if op.split_sum is None:
-                return psum(run(*operands, **params))
-            return [op.split_sum(psum, lambda *xs, **kw: run(*xs, **kw)[0], *operands, **params)]
+                sums = psum(run(*wide, **params))
+            else:
+                sums = [op.split_sum(psum, lambda *xs, **kw: run(*xs, **kw)[0], *wide, **params)]
+            return [x.astype(dtype) for x, dtype in zip(sums, signature.dtypes, strict=True)]
 
         return local
 
@@ -177,7 +183,9 @@ def _lower(
         function = functools.partial(sharding.on_auto_mesh, with_sum(kernel), signature)
     else:
         function = functools.partial(kernel, **params)
-    return mlir.lower_fun(function, multiple_results=True)(ctx, *values)
+    return mlir.lower_fun(lambda *xs: function(*vary_alike(*xs)), multiple_results=True)(
+        ctx, *values
+    )
 
 
 def register(op: Op, primitive: Primitive) -> None:

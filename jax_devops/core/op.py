@@ -13,8 +13,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, xla
 
-from jax_devops.core import lowering, sharding
-from jax_devops.core.arrays import vary_alike
+from jax_devops.core import checkpoint, lowering, sharding
+from jax_devops.core.arrays import standard_promotion
 from jax_devops.core.signature import Signature
 
 
@@ -50,6 +50,7 @@ class Op:
         primitive.def_abstract_eval(self._abstract_eval)
         batching.fancy_primitive_batchers[primitive] = self._batch
         lowering.register(self, primitive)
+        checkpoint.register(self, primitive)
         return primitive
 
     def __call__(self, *operands: Array, **params: Any) -> Any:
@@ -58,7 +59,7 @@ class Op:
 
     def bind(self, *operands: Array, **params: Any) -> list[Array]:
         primitive = self.primitives[0 if sharding.may_need_devices(operands) else 1]
-        return primitive.bind(*vary_alike(*operands), **params)
+        return primitive.bind(*operands, **params)
 
     def as_list(self, results: Any) -> list[Any]:
         return list(results) if self.multiple_results else [results]
@@ -70,6 +71,7 @@ class Op:
         shapes = signature.result_shapes(operands)
         return list(map(jax.ShapeDtypeStruct, shapes, signature.dtypes))
 
+    @standard_promotion()
     def plain(self, *operands: Array, **params: Any) -> list[Array]:
         """The definition's results, with their final shapes and dtypes."""
         results = self.as_list(self.definition(*operands, **params))
@@ -88,10 +90,16 @@ class Op:
                 )
         lowering.check_named_backend(self, backend, avals, params)
         shardings = sharding.result_shardings(self.name, self.signature(*avals, **params), avals)
-        # update() keeps the axes that the value varies over under shard_map.
+        # Under shard_map, results vary over each axis that an operand varies over.
+        varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
+        manual = avals[0].manual_axis_type.update(varying=varying)
         return [
             avals[0].update(
-                shape=result.shape, dtype=result.dtype, weak_type=False, sharding=placed
+                shape=result.shape,
+                dtype=result.dtype,
+                weak_type=False,
+                sharding=placed,
+                manual_axis_type=manual,
             )
             for result, placed in zip(results, shardings, strict=True)
         ]

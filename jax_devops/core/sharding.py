@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_devops.core.signature import Signature, is_whole
 
@@ -39,6 +40,12 @@ def _mesh_axes(entry: Any) -> tuple[Any, ...]:
     return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
 
 
+def shard_count(x: Array, axis: int) -> int:
+    """Among how many devices an explicit mesh splits this axis."""
+    placed = jax.typeof(x).sharding
+    return math.prod(placed.mesh.shape[name] for name in _mesh_axes(tuple(placed.spec)[axis]))
+
+
 def _splits(
     signature: Signature, operands: Sequence[Any]
 ) -> list[tuple[int, int, str, tuple[Any, ...], int]]:
@@ -59,10 +66,13 @@ def _plan(signature: Signature, operands: Sequence[Any]) -> _Plan:
     split: dict[str, tuple[Any, ...]] = {}
     candidates = sorted(_splits(signature, operands), key=lambda each: signature.is_summed(each[2]))
     for index, axis, label, names, parts in candidates:
-        # XLA pads uneven shards with arbitrary values, which must not enter a sum.
-        uneven_sum = signature.is_summed(label) and operands[index].shape[axis] % parts != 0
+        # XLA pads uneven shards with arbitrary values, which must not enter a sum. And a sum of one
+        # part would be widened for nothing.
+        whole_sum = signature.is_summed(label) and (
+            parts == 1 or operands[index].shape[axis] % parts != 0
+        )
         taken = label in split or any(set(names) & set(used) for used in split.values())
-        if not (is_whole(label) or uneven_sum or taken):
+        if not (is_whole(label) or whole_sum or taken):
             split[label] = names
     summed = tuple(name for label in split if signature.is_summed(label) for name in split[label])
     return _Plan(
@@ -134,7 +144,8 @@ def has_auto_axes(ctx: Any) -> bool:
     mesh = _mesh(ctx.avals_in)
     if mesh.empty:
         return getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
-    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+    # Beside manual axes, JAX cannot tell the callback how an operand is split.
+    return not mesh.manual_axes and any(mesh.shape[name] > 1 for name in mesh.auto_axes)
 
 
 def on_explicit_mesh(local: Local, signature: Signature, *operands: Array) -> list[Array]:
@@ -158,11 +169,47 @@ def on_explicit_mesh(local: Local, signature: Signature, *operands: Array) -> li
         )(*placed)
 
 
+def _prime_factors(n: int) -> list[int]:
+    least = next((factor for factor in range(2, n + 1) if n % factor == 0), None)
+    return [] if least is None else [least, *_prime_factors(n // least)]
+
+
+def _fine_mesh(mesh: Mesh, operands: Sequence[Any]) -> Mesh:
+    """The program's devices on axes of prime size.
+
+    After a reshape, XLA may split an array along a part of a mesh axis, for which the program's own
+    mesh has no PartitionSpec.
+    """
+    if mesh.empty:
+        known = next(x for x in operands if x.sharding is not None)
+        devices = np.array(list(known.sharding.devices_indices_map((0,) * known.ndim)))
+    else:
+        devices = mesh.devices
+    sizes = [factor for size in devices.shape for factor in _prime_factors(size)]
+    return Mesh(devices.reshape(sizes), tuple(f"part{axis}" for axis in range(len(sizes))))
+
+
+def _on_mesh(mesh: Mesh, x: Any) -> jax.ShapeDtypeStruct:
+    """`x` with XLA's sharding in terms of `mesh`, found by one step along each axis of the mesh."""
+    steps: list[dict[int, str]] = [{} for _ in x.shape]
+    if x.sharding is not None:
+        shards = x.sharding.devices_indices_map((mesh.size,) * x.ndim)
+        for name, step in zip(mesh.axis_names, np.eye(mesh.devices.ndim, dtype=int), strict=True):
+            starts = [part.start or 0 for part in shards[mesh.devices[tuple(step)]]]
+            if np.count_nonzero(starts) == 1:
+                steps[np.argmax(starts)][max(starts)] = name
+    spec = [tuple(names[start] for start in sorted(names, reverse=True)) for names in steps]
+    return jax.ShapeDtypeStruct(
+        x.shape, x.dtype, sharding=NamedSharding(mesh, PartitionSpec(*spec))
+    )
+
+
 def on_auto_mesh(local: Local, signature: Signature, *operands: Array) -> list[Array]:
     """XLA propagates shardings along the labels, then asks for the code of one shard."""
 
     def partition(mesh: Any, sharded: Sequence[Any], _results: Any) -> tuple[Any, ...]:
-        plan = _plan(signature, sharded)
+        mesh = _fine_mesh(mesh, sharded)
+        plan = _plan(signature, [_on_mesh(mesh, x) for x in sharded])
         return (
             mesh,
             functools.partial(local, plan.psum),
@@ -179,5 +226,11 @@ def on_auto_mesh(local: Local, signature: Signature, *operands: Array) -> list[A
         need_replication_factors=tuple(filter(is_whole, labels)),
     )
     call = custom_partitioning(lambda *shards: local(None, *shards))
-    call.def_partition(partition, sharding_rule=rule)
+    call.def_partition(
+        partition,
+        sharding_rule=rule,
+        # For jax_use_shardy_partitioner=False, which has no use for the rule.
+        infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
+        decode_shardings=False,
+    )
     return call(*operands)

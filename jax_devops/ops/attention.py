@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,10 +17,11 @@ from jax.typing import ArrayLike
 from jax_devops.backend.choice import Choice
 from jax_devops.core.arrays import staged, with_rank
 from jax_devops.core.checks import Checks, Real, Shape
-from jax_devops.core.dtypes import BOOL, FLOATS, INTEGERS
+from jax_devops.core.dtypes import BOOL, FLOATS, INTEGERS, compute_dtype, widen
 from jax_devops.core.operands import BATCH, indices, normal
 from jax_devops.core.registry import OpInfo
 from jax_devops.core.samples import Sample, describe, in_bfloat16
+from jax_devops.core.sharding import shard_count
 from jax_devops.ops.attention_ops import attention_op
 from jax_devops.ops.attention_plain import OPTIONAL, Form
 
@@ -30,6 +34,34 @@ def _split_heads(x: Array, axis: int, heads: int, key_heads: int) -> Array:
         return lax.expand_dims(x, [axis])
     axis += x.ndim
     return x.reshape(*x.shape[:axis], key_heads, heads // key_heads, *x.shape[axis + 1 :])
+
+
+def _with_copied_heads(run: Callable[..., Array], axis: int, copies: int, *operands: Any) -> Array:
+    """`run(q, k, v, optional)`, with a copy of each key head for each device that uses it."""
+
+    def copy(x: Array) -> Array:
+        if x.shape[axis] == 1:
+            return x
+        position = x.ndim + axis
+        shape = (*x.shape[: position + 1], copies, *x.shape[position + 1 :])
+        return lax.collapse(
+            jnp.broadcast_to(jnp.expand_dims(x, axis), shape), position, position + 2
+        )
+
+    def copied(q: Array, k: Array, v: Array, optional: dict[str, Array]) -> Array:
+        return run(q, copy(k), copy(v), optional)
+
+    dtype = operands[0].dtype
+    if dtype == compute_dtype(dtype):
+        return copied(*operands)
+
+    # The gradients of the copies are added up, so they must not be rounded to 16 bits.
+    def wide(*operands: Any) -> Array:
+        return copied(*jax.tree.map(widen, operands)).astype(dtype)
+
+    narrow = jax.custom_jvp(copied)
+    narrow.defjvp(functools.partial(jax.jvp, wide))
+    return narrow(*operands)
 
 
 def _to_int32(x: Array) -> Array:
@@ -66,6 +98,18 @@ def attend(
         (q.shape[head_axis], max(k.shape[head_axis], v.shape[head_axis])) if grouped else (1, 1)
     )
     split = key_heads not in (1, heads)
+    shards = math.lcm(*(shard_count(x, axis) for x, axis in inputs)) if split else 1
+    if key_heads % shards != 0:
+        again = functools.partial(
+            attend,
+            scale=scale,
+            causal=causal,
+            grouped=grouped,
+            heads_inside=heads_inside,
+            backend=backend,
+        )
+        copies = shards // math.gcd(key_heads, shards)
+        return _with_copied_heads(again, head_axis, copies, q, k, v, optional)
     operands = [_split_heads(x, axis, heads, key_heads) if split else x for x, axis in inputs]
     form = Form(scale, causal, -3 - split if heads_inside else -2, present)
     out, _ = attention_op(*operands, form=form, backend=backend)
@@ -84,6 +128,20 @@ def check_positions(check: Checks, name: str, value: Any, batch: Shape) -> Array
     return x
 
 
+def _warn_if_ambiguous(name: str, x: Array, batch: Shape) -> None:
+    """Broadcasting aligns `x` with the last leading axes, but it would fit the first ones too."""
+    missing = len(batch) - x.ndim
+    fits_first = all(size in (1, full) for size, full in zip(x.shape, batch, strict=False))
+    if missing and x.size != 1 and fits_first:
+        nones = ", ".join(["None"] * missing)
+        warnings.warn(
+            f"attention: {name} of shape {x.shape} applies to the last of the leading axes "
+            f"{batch}, usually the heads, but also fits the first. Write {name}[..., {nones}] for "
+            f"one value per example, or {name}[{nones}] for one per head.",
+            stacklevel=3,
+        )
+
+
 def check_scale(check: Checks, scale: Any, head_dim: int) -> Real:
     if scale is None:
         known = not jax.export.is_symbolic_dim(head_dim)
@@ -97,7 +155,10 @@ def check_scale(check: Checks, scale: Any, head_dim: int) -> Real:
 def _batch_shape(check: Checks, q: Array, k: Array, v: Array, grouped: bool) -> Shape:
     what = "the leading axes of q, k and v"
     if not grouped:
-        return check.broadcast(what, q.shape[:-2], k.shape[:-2], v.shape[:-2])
+        shapes = [x.shape[:-2] for x in (q, k, v)]
+        unequal_heads = len({shape[-1] for shape in shapes if shape} - {1}) > 1
+        hint = "; for fewer key heads than query heads, pass grouped=True" * unequal_heads
+        return check.broadcast(what, *shapes, hint=hint)
     heads = q.shape[-3]
     (key_heads,) = check.broadcast("the heads of k and v", k.shape[-3:-2], v.shape[-3:-2])
     divides = key_heads == heads or (key_heads != 0 and heads % key_heads == 0)
@@ -130,7 +191,8 @@ def attention(
 
     `causal` lets query `i` see keys `j <= i + q_offset`. Keys from `kv_length` on are never read.
     Those two are integers, may be traced, and broadcast to the leading axes: they serve a key-value
-    cache.
+    cache. Beside `[B, H, S, D]`, one value per example has shape `[B, 1]`. A shape that could also
+    be meant for other axes, as `[B]` when `B == H`, gets a warning.
 
     `grouped=True` lets axis -3 of `k` and `v` divide that of `q`: query head `h` uses head
     `h // (Hq / Hk)`.
@@ -171,6 +233,9 @@ def attention(
             optional["q_offset"] = offset
     if kv_length is not None:
         optional["kv_length"] = check_positions(check, "kv_length", kv_length, batch)
+    for name in ("q_offset", "kv_length"):
+        if name in optional:
+            _warn_if_ambiguous(name, optional[name], batch)
     return attend(
         q,
         k,

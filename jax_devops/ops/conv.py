@@ -221,7 +221,7 @@ def _conv_transpose(
     elif is_linear(w):
         partial, summed = shared_axes(w.aval, x, dy, 4)
         dw = weight_grad_op(x, partial, summed=summed, **params)
-    spread = params["geometry"].bias_spread
+    spread, dy = params["geometry"].bias_spread, widen(dy)
     return [
         dx,
         dw,

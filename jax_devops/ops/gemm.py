@@ -100,8 +100,8 @@ def _split_sum(
     **params: Any,
 ) -> Array:
     """With K split among devices, the epilogue waits for the whole sum."""
-    product = psum(widen(local(a, b, activation=None, **params)))
-    return _finish(product, c, params["beta"], activation).astype(a.dtype)
+    product = psum(local(a, b, activation=None, **params))
+    return _finish(product, c, params["beta"], activation)
 
 
 gemm_op = Op("gemm", _signature, _definition, _launch, split_sum=_split_sum)

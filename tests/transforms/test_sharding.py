@@ -1,5 +1,6 @@
 """Ops and their gradients on four devices: right, and with no gather where none is needed."""
 
+import functools
 import re
 
 import jax
@@ -56,6 +57,18 @@ def test_a_sharded_batch_stays_local(call, kind):
     assert_all_close(found, call.expected(*operands))
     assert_local(program)
     assert found[0].addressable_shards[0].data.shape[0] == 2
+
+
+@each_call
+def test_without_shardy(call):
+    operands = call.operands(8)
+    jax.config.update("jax_use_shardy_partitioner", False)
+    try:
+        found, program = run(call.with_gradients, mesh_of(AUTO), operands, batch_specs(call))
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", True)
+    assert_all_close(found, call.expected(*operands))
+    assert_local(program)
 
 
 @each_call
@@ -143,6 +156,22 @@ def test_sharded_heads(kind, key_heads, layout):
     found, program = run(call.with_gradients, mesh_of(kind, kind), operands, specs)
     assert_all_close(found, call.expected(*operands))
     assert_local(program)
+
+
+@each_kind
+@pytest.mark.parametrize("heads, layout", [(8, "BNTH"), (4, "BTNH")])
+def test_more_devices_than_key_heads(kind, heads, layout):
+    if layout == "BNTH":
+        attend, spec = functools.partial(jd.attention, grouped=True), P(None, "x")
+        shapes = ((1, heads, 5, 8), *[(1, 2, 5, 8)] * 2)
+    else:
+        attend, spec = jd.nn.dot_product_attention, P(None, None, "x")
+        shapes = ((1, 5, heads, 8), *[(1, 5, 2, 8)] * 2)
+    call = Call("heads", attend, shapes)
+    operands = call.operands(1)
+    found, _ = run(call.with_gradients, mesh_of(kind), operands, (spec, P(), P()))
+    assert_all_close(found, call.expected(*operands))
+    assert_local(run(attend, mesh_of(kind), operands, (spec, P(), P()))[1])
 
 
 @each_kind
