@@ -2,26 +2,54 @@
 
 from __future__ import annotations
 
+import inspect
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_devops.core.arrays import with_rank
+from jax_devops.core.arrays import standard_promotion, with_rank
 from jax_devops.core.checks import Checks
 from jax_devops.core.dtypes import BOOL, FLOATS, INTEGERS, compute_dtype
-from jax_devops.nn._fallback import is_sharded, must_fall_back, names_algorithm
+from jax_devops.nn._fallback import is_sharded, must_fall_back, names_algorithm, surely
 from jax_devops.ops.attention import attend, check_scale
 
+# Looked up now, since the drop-in may be assigned over it.
+_original: Callable[..., Any] = jax.nn.dot_product_attention
+_WindowSize = int | tuple[int | Array, int | Array]
 
-def _lacking(*operands: Array) -> dict[str, bool]:
-    return {
-        f"dtype {operands[0].dtype}": not FLOATS.accepts(operands[0].dtype),
-        "a sharded sequence or feature axis": any(is_sharded(x, (-3, -1)) for x in operands),
+
+def _arrays(
+    check: Checks, query: Any, key: Any, value: Any, bias: Any, mask: Any
+) -> tuple[tuple[Array, ...], dict[str, Array]]:
+    """The three operands, and those of `bias` and `mask` that are given."""
+
+    def array(name: str, x: Any) -> Array:
+        # Unlike our ops, jax.nn takes nested lists.
+        return check.array(name, jnp.asarray(x) if isinstance(x, (list, tuple)) else x)
+
+    optional = {"bias": bias, "mask": mask}
+    return (array("query", query), array("key", key), array("value", value)), {
+        name: array(name, x) for name, x in optional.items() if x is not None
     }
+
+
+def _lacking(q: Array, k: Array, v: Array, *on_scores: Array) -> dict[str, bool]:
+    return {
+        f"dtype {q.dtype}": not FLOATS.accepts(q.dtype),
+        "a sharded sequence or feature axis": any(is_sharded(x, (-3, -1)) for x in (q, k, v))
+        or any(is_sharded(x, (-2, -1)) for x in on_scores),
+    }
+
+
+def _is_static_number(scale: Any) -> bool:
+    if isinstance(scale, jax.core.Tracer) or jax.export.is_symbolic_dim(scale):
+        return False
+    return getattr(scale, "ndim", 0) == 0 and math.isfinite(scale)
 
 
 def _attend(
@@ -29,7 +57,7 @@ def _attend(
     query: Array,
     key: Array,
     value: Array,
-    optional: dict[str, Any],
+    optional: dict[str, Array],
     scale: Any,
     causal: bool,
 ) -> Array:
@@ -45,7 +73,6 @@ def _attend(
         f"divide the {heads} heads of query",
         key.shape[-2],
     )
-    optional = {name: check.array(name, x) for name, x in optional.items() if x is not None}
     for name in optional.keys() & {"bias", "mask"}:
         check.broadcasts_to(name, optional[name], (*batch, heads, length, key.shape[-3]))
     if "bias" in optional and optional["bias"].dtype != query.dtype:
@@ -70,6 +97,70 @@ def _lengths(check: Checks, name: str, value: ArrayLike, batch: int) -> Array:
     return lengths[:, None]
 
 
+@standard_promotion()
+def _within_window(check: Checks, size: Any, queries: int, keys: int, mask: Array | None) -> Array:
+    sizes = size if isinstance(size, (tuple, list)) or getattr(size, "ndim", 0) else (size, size)
+    check.require(len(sizes) == 2, "local_window_size", "be one int or a pair", sizes)
+    left, right = (check.array("local_window_size", each) for each in sizes)
+    ahead = jnp.arange(keys) - jnp.arange(queries)[:, None]
+    window = (-ahead <= left) & (ahead <= right)
+    return window if mask is None else window & mask
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = ...,
+    mask: ArrayLike | None = ...,
+    *,
+    scale: ArrayLike | None = ...,
+    is_causal: bool = ...,
+    query_seq_lengths: ArrayLike | None = ...,
+    key_value_seq_lengths: ArrayLike | None = ...,
+    local_window_size: _WindowSize | None = ...,
+    implementation: Literal["xla", "cudnn"] | None = ...,
+    return_residual: Literal[False] = ...,
+) -> Array: ...
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = ...,
+    mask: ArrayLike | None = ...,
+    *,
+    scale: ArrayLike | None = ...,
+    is_causal: bool = ...,
+    query_seq_lengths: ArrayLike | None = ...,
+    key_value_seq_lengths: ArrayLike | None = ...,
+    local_window_size: _WindowSize | None = ...,
+    implementation: Literal["xla", "cudnn"] | None = ...,
+    return_residual: Literal[True],
+) -> tuple[Array, Array]: ...
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = ...,
+    mask: ArrayLike | None = ...,
+    *,
+    scale: ArrayLike | None = ...,
+    is_causal: bool = ...,
+    query_seq_lengths: ArrayLike | None = ...,
+    key_value_seq_lengths: ArrayLike | None = ...,
+    local_window_size: _WindowSize | None = ...,
+    implementation: Literal["xla", "cudnn"] | None = ...,
+    return_residual: bool,
+) -> Array | tuple[Array, Array]: ...
+
+
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -77,14 +168,14 @@ def dot_product_attention(
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
-    scale: float | None = None,
+    scale: ArrayLike | None = None,
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: int | tuple[int, int] | None = None,
-    implementation: str | None = None,
+    local_window_size: _WindowSize | None = None,
+    implementation: Literal["xla", "cudnn"] | None = None,
     return_residual: bool = False,
-) -> Any:
+) -> Array | tuple[Array, Array]:
     """`jax.nn.dot_product_attention` on our kernels: `[B, T, N, H]` with `[B, S, K, H]`.
 
     `return_residual`, `implementation="cudnn"` and a traced `scale` run the original.
@@ -95,17 +186,16 @@ def dot_product_attention(
     (2, 16, 4, 8)
     """
     check = Checks("dot_product_attention")
-    q, k, v = check.array("query", query), check.array("key", key), check.array("value", value)
+    (q, k, v), optional = _arrays(check, query, key, value, bias, mask)
     lacking = {
         "return_residual": return_residual,
         f"implementation={implementation!r}": implementation not in (None, "xla"),
-        "a scale that is traced or an array": isinstance(scale, jax.core.Tracer)
-        or getattr(scale, "ndim", 0) > 0,
-        **_lacking(q, k, v),
+        "a scale that is traced, an array or not finite": scale is not None
+        and not _is_static_number(scale),
+        **_lacking(q, k, v, *optional.values()),
     }
     if must_fall_back(check.op, lacking):
-        original: Callable[..., Any] = jax.nn.dot_product_attention
-        return original(
+        return _original(
             query,
             key,
             value,
@@ -124,29 +214,21 @@ def dot_product_attention(
         check.rank(name, x, 2, 3, 4)
     added = range(4 - q.ndim)
     q, k, v = (with_rank(x, 4) for x in (q, k, v))
-    optional = {"bias": bias, "mask": mask}
     if mask is not None:
-        check.dtype("mask", check.array("mask", mask).dtype, BOOL)
+        check.dtype("mask", optional["mask"].dtype, BOOL)
     if local_window_size is not None:
-        sizes = (
-            local_window_size
-            if isinstance(local_window_size, (tuple, list))
-            else [local_window_size] * 2
+        optional["mask"] = _within_window(
+            check, local_window_size, q.shape[1], k.shape[1], optional.get("mask")
         )
-        check.require(len(sizes) == 2, "local_window_size", "be one int or a pair", sizes)
-        left, right = (check.integer("local_window_size", size) for size in sizes)
-        ahead = jnp.arange(k.shape[1]) - jnp.arange(q.shape[1])[:, None]
-        window = (ahead >= -left) & (ahead <= right)
-        optional["mask"] = window if mask is None else window & mask
     if key_value_seq_lengths is not None:
         optional["kv_length"] = _lengths(
             check, "key_value_seq_lengths", key_value_seq_lengths, q.shape[0]
         )
     out = _attend(check, q, k, v, optional, scale, is_causal)
     if query_seq_lengths is not None:
-        real = jnp.arange(q.shape[1]) < _lengths(
-            check, "query_seq_lengths", query_seq_lengths, q.shape[0]
-        )
+        lengths = _lengths(check, "query_seq_lengths", query_seq_lengths, q.shape[0])
+        with standard_promotion():
+            real = jnp.arange(q.shape[1]) < lengths
         out = jnp.where(real[..., None, None], out, 0)
     return lax.squeeze(out, added)
 
@@ -161,14 +243,26 @@ def _flax_original(
 ) -> Array:
     from flax import linen, nnx
 
+    # The drop-in may have been assigned over Flax's functions, but not over its layers' defaults.
+    of_linen, of_nnx = (
+        inspect.signature(layer).parameters["attention_fn"].default
+        for layer in (linen.MultiHeadDotProductAttention.__init__, nnx.MultiHeadAttention.__init__)
+    )
     query, key, value = operands
     if is_causal:
         earlier = jnp.tri(query.shape[-3], key.shape[-3], dtype=bool)
-        mask = earlier if mask is None else jnp.logical_and(mask, earlier)
+        with standard_promotion():
+            mask = earlier if mask is None else jnp.logical_and(mask, earlier)
     grouped = query.shape[-2] != key.shape[-2]
     if isinstance(shared["module"], nnx.Module) or (grouped and not any(linen_only.values())):
-        return nnx.dot_product_attention(query, key, value, bias, mask, **shared)
-    return linen.dot_product_attention(query, key, value, bias, mask, **shared, **linen_only)
+        return of_nnx(query, key, value, bias, mask, **shared)
+    return of_linen(query, key, value, bias, mask, **shared, **linen_only)
+
+
+def _adds_examples(x: Array, query: Array) -> bool:
+    """Whether `x`, laid out as the scores, would broadcast the batch axes of `query`."""
+    pairs = zip(reversed(x.shape[:-3]), reversed(query.shape[:-3]), strict=False)
+    return x.ndim > query.ndim or any(own == 1 and size != 1 for size, own in pairs)
 
 
 def flax_attention(
@@ -201,11 +295,12 @@ def flax_attention(
     (2, 16, 4, 8)
     """
     check = Checks("flax_attention")
-    operands = (check.array("query", query), check.array("key", key), check.array("value", value))
+    operands, optional = _arrays(check, query, key, value, bias, mask)
     if promote_dtype is not None:
         q, k, v = promote_dtype(operands, dtype=dtype)
     else:
-        common = jnp.result_type(*operands, float) if dtype is None else dtype
+        with standard_promotion():
+            common = jnp.result_type(*operands, float) if dtype is None else dtype
         q, k, v = (x.astype(common) for x in operands)
     einsums = {
         "einsum_dot_general": einsum_dot_general,
@@ -213,11 +308,15 @@ def flax_attention(
         "attn_weights_value_einsum": attn_weights_value_einsum,
     }
     lacking = {
-        "dropout": dropout_rate > 0 and not deterministic,
+        "dropout": not (surely(lambda: deterministic) or surely(lambda: dropout_rate <= 0)),
         "sowing the attention weights": module is not None,
         f"precision={precision}": names_algorithm(precision),
+        "a symbolic head size": any(map(jax.export.is_symbolic_dim, q.shape[-1:])),
+        "a bias or mask with more examples than the query": any(
+            _adds_examples(x, q) for x in optional.values()
+        ),
         **einsums,
-        **_lacking(q, k, v),
+        **_lacking(q, k, v, *optional.values()),
     }
     if must_fall_back(check.op, lacking):
         shared = {
@@ -238,10 +337,8 @@ def flax_attention(
             {"force_fp32_for_softmax": force_fp32_for_softmax, **einsums},
         )
 
-    optional = {
-        "bias": bias,
-        "mask": None if mask is None else check.array("mask", mask).astype(bool),
-    }
+    if mask is not None:
+        optional["mask"] = optional["mask"].astype(bool)
     out = _attend(check, q, k, v, optional, None, is_causal)
     # Our softmax is always in float32 or wider, but with this flag linen's result is too.
     return out.astype(compute_dtype(out.dtype)) if force_fp32_for_softmax else out

@@ -10,10 +10,34 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_devops.core.arrays import staged
 from jax_devops.core.checks import Checks
 from jax_devops.core.dtypes import FLOATS, compute_dtype
-from jax_devops.nn._fallback import is_sharded, must_fall_back, names_algorithm
+from jax_devops.nn._fallback import is_sharded, must_fall_back, names_algorithm, surely
 from jax_devops.ops.conv import conv
+
+# Looked up now, since the drop-in may be assigned over it.
+_original = lax.conv_general_dilated
+
+
+@staged
+def _pad(x: Array, *, config: tuple[tuple[int, int, int], ...]) -> Array:
+    return lax.pad(x, np.zeros((), x.dtype), config)
+
+
+def _without_negative_padding(
+    x: Array, axes: Sequence[int], pads: Sequence[Any], dilation: Sequence[int]
+) -> tuple[Array, list[Any], list[int]]:
+    """Dilates and pads each axis that is cropped, and returns what is left to do.
+
+    Our kernels do not crop, and XLA's CPU convolution can return garbage when it does.
+    """
+    config, pads, dilation = [(0, 0, 0)] * x.ndim, list(pads), list(dilation)
+    for i, axis in enumerate(axes):
+        low, high = pads[i]
+        if min(low, high) < 0:
+            config[axis], pads[i], dilation[i] = (low, high, dilation[i] - 1), (0, 0), 1
+    return _pad(x, config=tuple(config)) if any(map(any, config)) else x, pads, dilation
 
 
 def _convolve(
@@ -27,10 +51,6 @@ def _convolve(
 ) -> Array:
     """Uses the layout that `x` is in, where it is in one of ours. One spatial axis is a row."""
     (n, c, *image), (o, i, *kernel), (out_n, out_c, *out_image) = numbers
-    for axis, (low, high) in zip(image, pads, strict=True):
-        crop = [(0, 0, 0)] * x.ndim
-        crop[axis] = (min(low, 0), min(high, 0), 0)
-        x = lax.pad(x, np.zeros((), x.dtype), crop) if min(low, high) < 0 else x
     last = c == x.ndim - 1
     x = lax.transpose(x, (n, *image, c) if last else (n, c, *image))
     w = lax.transpose(w, (*kernel, i, o) if last else (o, i, *kernel))
@@ -40,7 +60,7 @@ def _convolve(
         lax.expand_dims(x, x_height * missing),
         lax.expand_dims(w, w_height * missing),
         stride=[1] * missing + list(strides),
-        padding=[(0, 0)] * missing + np.maximum(pads, 0).tolist(),
+        padding=[(0, 0)] * missing + [tuple(pad) for pad in pads],
         dilation=[1] * missing + list(dilation),
         groups=groups,
         layout="NHWC" if last else "NCHW",
@@ -78,8 +98,15 @@ def conv_general_dilated(
     numbers = lax.conv_dimension_numbers(x.shape, w.shape, dimension_numbers)
     spatial = x.ndim - 2
     dilation = (1,) * spatial if rhs_dilation is None else rhs_dilation
-    for name, values in (("window_strides", window_strides), ("rhs_dilation", dilation)):
+    spacing = (1,) * spatial if lhs_dilation is None else lhs_dilation
+    steps = {"window_strides": window_strides, "lhs_dilation": spacing, "rhs_dilation": dilation}
+    for name, values in steps.items():
         check.require(len(values) == spatial, name, f"hold {spatial} values", values)
+    if not isinstance(padding, str):
+        paired = np.shape(padding) == ((spatial, 2) if spatial else (0,))
+        check.require(paired, "padding", f"hold {spatial} pairs", padding)
+        padding = [(check.integer("padding", a), check.integer("padding", b)) for a, b in padding]
+        x, padding, spacing = _without_negative_padding(x, numbers.lhs_spec[2:], padding, spacing)
     image = [x.shape[axis] for axis in numbers.lhs_spec[2:]]
     spans = [
         (w.shape[axis] - 1) * step + 1
@@ -90,8 +117,6 @@ def conv_general_dilated(
         if isinstance(padding, str)
         else padding
     )
-    paired = np.shape(pads) == ((spatial, 2) if spatial else (0,))
-    check.require(paired, "padding", f"hold {spatial} pairs", padding)
     wanted = (
         x.dtype
         if preferred_element_type is None
@@ -99,12 +124,15 @@ def conv_general_dilated(
     )
     lacking = {
         f"{spatial}-D convolution": spatial not in (1, 2),
-        "lhs_dilation": lhs_dilation is not None and any(step != 1 for step in lhs_dilation),
+        "lhs_dilation": any(step != 1 for step in spacing),
         "batch_group_count": batch_group_count != 1,
-        "an empty window or result": any(
-            not 0 < span <= size + sum(pad) or size + sum(min(n, 0) for n in pad) < 0
-            for span, size, pad in zip(spans, image, pads, strict=True)
+        "an empty window or result": not surely(
+            lambda: all(
+                0 < span <= size + sum(pad)
+                for span, size, pad in zip(spans, image, pads, strict=True)
+            )
         ),
+        "symbolic padding": any(jax.export.is_symbolic_dim(n) for pad in pads for n in pad),
         f"dtype {x.dtype}": not FLOATS.accepts(x.dtype),
         f"preferred_element_type={wanted}": wanted not in (x.dtype, compute_dtype(x.dtype)),
         f"precision={precision}": names_algorithm(precision),
@@ -112,12 +140,12 @@ def conv_general_dilated(
         or is_sharded(w, numbers.rhs_spec),
     }
     if must_fall_back(check.op, lacking):
-        return lax.conv_general_dilated(
+        return _original(
             x,
             w,
             window_strides,
             padding,
-            lhs_dilation,
+            tuple(spacing),
             rhs_dilation,
             dimension_numbers,
             feature_group_count,

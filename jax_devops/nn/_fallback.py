@@ -1,11 +1,13 @@
 """Decides when a drop-in must run the original function."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 from jax import Array, lax
+
+from jax_devops.core.sharding import shard_count
 
 
 def must_fall_back(function: str, lacking: Mapping[str, Any]) -> bool:
@@ -29,5 +31,12 @@ def names_algorithm(precision: Any) -> bool:
 
 def is_sharded(x: Array, axes: Iterable[int]) -> bool:
     """Whether an explicit mesh splits any of these axes."""
-    spec = tuple(jax.typeof(x).sharding.spec)
-    return any(-len(spec) <= axis < len(spec) and spec[axis] is not None for axis in axes)
+    return any(-x.ndim <= axis < x.ndim and shard_count(x, axis) > 1 for axis in axes)
+
+
+def surely(condition: Callable[[], Any]) -> bool:
+    """Whether it holds for every value of the symbolic sizes and traced options in it."""
+    try:
+        return bool(condition())
+    except (jax.errors.InconclusiveDimensionOperation, jax.errors.ConcretizationTypeError):
+        return False

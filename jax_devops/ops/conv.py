@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+# By name, since the drop-in may be assigned over it.
+from jax.lax import conv_general_dilated
 from jax.typing import ArrayLike
 
 from jax_devops.backend.choice import Choice
@@ -66,7 +69,7 @@ class Geometry(NamedTuple):
             (shape,) = _conv_signature(x, w, geometry=self, has_bias=False).result_shapes([x, w])
             return jnp.broadcast_to(jnp.sum(widen(x)[:0]) + jnp.sum(widen(w)[:0]), shape)
         product = functools.partial(
-            lax.conv_general_dilated,
+            conv_general_dilated,
             window_strides=self.window.stride,
             padding=self.window.pads,
             rhs_dilation=self.window.dilation,

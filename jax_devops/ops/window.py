@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import lax
 
@@ -40,9 +41,9 @@ def _padding(
 ) -> tuple[int, ...]:
     if isinstance(padding, str):
         mode = check.one_of("padding", padding, ("SAME", "VALID"))
-        padding = [
-            [int(n) for n in pads] for pads in lax.padtype_to_pads(image, spans, stride, mode)
-        ]
+        padding = lax.padtype_to_pads(image, spans, stride, mode)
+        known = not any(jax.export.is_symbolic_dim(n) for pads in padding for n in pads)
+        check.require(known, "padding", f"not depend on the symbolic sizes {image}", repr(mode))
     if isinstance(padding, np.ndarray):
         padding = padding.tolist()
     if not isinstance(padding, (tuple, list)):

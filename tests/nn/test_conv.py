@@ -1,6 +1,7 @@
 """The convolution drop-in against `lax.conv_general_dilated`."""
 
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -78,6 +79,22 @@ def test_negative_padding_crops():
     )
     x, w = ours.operands(2)
     assert_all_close(ours.function(x, w), cropped.function(x[:, :, 1:, :-2], w))
+
+
+@pytest.mark.parametrize("spatial", [2, 3])
+@pytest.mark.parametrize("pad", [(-5, 6), (6, -5)])
+def test_negative_padding_wider_than_the_image_gives_zeros(spatial, pad):
+    ours, _ = pair(((2, 3, *[3] * spatial), (4, 3, *[2] * spatial)), padding=[pad] * spatial)
+    with warnings.catch_warnings(action="ignore" if spatial == 3 else "error"):
+        out, *gradients = jax.jit(ours.with_gradients)(*ours.operands(2))
+    assert out.shape == (2, 4, *[2 + sum(pad)] * spatial)
+    assert not any(x.any() for x in (out, *gradients))
+
+
+def test_negative_padding_crops_the_dilated_image():
+    x, w = np.float32([[[1, 2, 3]]]), np.float32([[[1, 10]]])
+    found = jd.nn.conv_general_dilated(x, w, (1,), [(-1, 1)], lhs_dilation=(2,))
+    assert found.tolist() == [[[20, 2, 30, 3]]]
 
 
 def test_a_float32_result_of_bfloat16_operands_is_not_rounded():
