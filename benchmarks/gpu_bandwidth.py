@@ -11,8 +11,8 @@ import jax.numpy as jnp
 
 import jax_devops as jd
 from jax_devops.cli import contenders
-from jax_devops.cli.compare import tolerance
 from jax_devops.cli.timing import Contender, race
+from jax_devops.core.compare import tolerance
 
 Call = Callable[..., jax.Array]
 

@@ -32,12 +32,12 @@ def memory_bound(architecture: str, only: str) -> Rows:
     """Global bytes against those of the operands and results."""
     yield "Call", "Kernels", "Bytes", "Traffic", "Conflicts", "Instructions per KB"
     for workload in workloads.MEMORY_BOUND:
-        if not re.search(only, workload.case.name):
+        if not re.search(only, workload.case.label):
             continue
         results, launches = profile.measure(workload.case, architecture)
         moved, lines = profile.global_bytes(launches), profile.lines(launches)
         yield (
-            workload.case.name,
+            workload.case.label,
             ", ".join(dict.fromkeys(launch.kernel for launch in launches)),
             f"{moved:,}",
             ratio(moved / workload.least_bytes(results)),
@@ -50,12 +50,12 @@ def products(architecture: str, only: str) -> Rows:
     """Useful FLOP per global byte; conflicts and instruction mix of the main loops."""
     yield "Call", "Kernels", "FLOP per byte", "Conflicts", *profile.KINDS
     for workload in workloads.PRODUCTS:
-        if not re.search(only, workload.case.name):
+        if not re.search(only, workload.case.label):
             continue
         _, launches = profile.measure(workload.case, architecture)
         loops = [line for launch in launches for line in profile.main_loops(launch)]
         yield (
-            workload.case.name,
+            workload.case.label,
             ", ".join(dict.fromkeys(launch.kernel for launch in launches)),
             f"{workload.flops / profile.global_bytes(launches):.0f}",
             _ways(loops),

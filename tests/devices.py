@@ -76,6 +76,10 @@ def _never(device, *case):
     return False
 
 
+def _lacks(device, *case):
+    return any(not item.runs_on(device.backend) for item in case if hasattr(item, "runs_on"))
+
+
 def is_spare_emulator(device, *case):
     """For `slow`: emulators beyond the first of each back end are left to CI."""
     return device.emulated and not device.leads
@@ -90,7 +94,8 @@ def on(devices, names="", cases=((),), slow=_never, omit=_never):
     """Runs a test for each device, in its `device` fixture, and each case.
 
     `names` and `cases` are as for `pytest.mark.parametrize`, with every case a tuple. Pairs for
-    which `slow` is true are left to CI, and those for which `omit` is true never run.
+    which `slow` is true are left to CI. Those for which `omit` is true never run, and nor does a
+    case that holds an op which the device's back end lacks.
     """
     params = [
         pytest.param(
@@ -101,6 +106,6 @@ def on(devices, names="", cases=((),), slow=_never, omit=_never):
         )
         for case in cases  # Tests that share compiled code stay together, on one xdist worker.
         for device in devices
-        if not omit(device, *case)
+        if not omit(device, *case) and not _lacks(device, *case)
     ]
     return pytest.mark.parametrize(["device", *names.split()], params, indirect=["device"])

@@ -67,8 +67,10 @@ def test_info(cli):
 def test_check_and_bench_cover_every_op():
     checked = {(case.op, case.dtype) for case in workloads.SMALL}
     assert checked == {(op.name, dtype) for op in OPS.values() for dtype in op.dtypes}
-    for cases in (workloads.CPU, workloads.GPU):
-        assert {case.op for case in cases} == set(OPS)
+    for backend, cases in {"cpu": workloads.CPU, "hip": workloads.GPU}.items():
+        assert {case.op for case in cases} >= {
+            op.name for op in OPS.values() if op.runs_on(backend)
+        }
         assert all(case.bytes > 0 for case in cases)
 
 

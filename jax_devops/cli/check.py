@@ -12,10 +12,10 @@ import jax
 import numpy as np
 
 from jax_devops.backend.base import BackendError
-from jax_devops.cli.compare import mismatch, tolerance
 from jax_devops.cli.info import describe_device, device_of
 from jax_devops.cli.output import abbreviate, first_line, progress, table
 from jax_devops.cli.workloads import LARGE, SMALL, select
+from jax_devops.core.compare import mismatch, tolerance
 from jax_devops.core.dtypes import FLOATS, NAMES
 from jax_devops.core.samples import Sample
 

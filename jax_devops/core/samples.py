@@ -31,6 +31,8 @@ class Sample:
     dtype = "float32"
     # Whether the gradient of every float operand is computed too.
     backward = False
+    # For a function that has no record to say so: whether its result is defined bit for bit.
+    exact = False
     # What `str` shows in place of the arguments.
     label = ""
 
@@ -54,7 +56,7 @@ class Sample:
 
     def with_batch(self, size: Any) -> Sample:
         def sized(_: str, operand: Operand) -> Operand:
-            shape = tuple(size if n is BATCH else n for n in operand.shape)
+            shape = tuple(size if n == BATCH else n for n in operand.shape)
             return dataclasses.replace(operand, shape=shape)
 
         positional, keywords = self._arguments(sized)

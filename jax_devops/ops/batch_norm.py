@@ -92,7 +92,7 @@ def _vectors(channels: int) -> dict[str, Any]:
         "scale": vector,
         "bias": vector,
         "mean": vector,
-        "var": uniform(channels, low=0, high=2),
+        "var": uniform(channels, low=0.1, high=2),
     }
 
 

@@ -5,6 +5,7 @@ import re
 
 from tests import amd
 from tests.amd import assembly
+from tests.gpu.case import run
 
 # The first that matches an instruction is its kind.
 KINDS = {
@@ -20,7 +21,7 @@ _MULTIPLY = re.compile(r"v_((pk_|dual_)?fma|dot)")
 def measure(case, architecture):
     """The case's results and its launches, with their profiles."""
     with amd.activate(architecture), amd.launches(profile=True) as launches:
-        results = case.run("hip")
+        results = run(case, "hip")
     return results, launches
 
 

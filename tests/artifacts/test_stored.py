@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.artifacts.write import BATCH, FOLDER, load, uncovered_targets
-from tests.calls import CALLS, assert_all_close
+from tests.artifacts.write import BATCH, CALLS, FOLDER, load, uncovered_targets
+from tests.calls import assert_all_close
 from tests.devices import LEADERS, on
 
 
@@ -20,7 +20,7 @@ def test_stored_artifact(device, call):
     assert_all_close(exported.call(*operands), call.expected(*operands))
 
 
-@pytest.mark.parametrize("call", CALLS, ids=str)
+@pytest.mark.parametrize("call", [call for call in CALLS if call.runs_on("hip")], ids=str)
 def test_the_cuda_artifacts_make_the_calls_of_the_hip_ones(call):
     """Both vendors' targets share a handler, so this covers CUDA's where there is no GPU."""
     hip, cuda = (

@@ -11,11 +11,28 @@ import jax
 import jax_devops as jd
 from jax_devops.backend.choice import BACKENDS
 from jax_devops.backend.targets import HANDLERS, target_name
-from tests import cann
-from tests.calls import CALLS
+from tests import calls, cann
 
 FOLDER = Path(__file__).parent / "stored"
 BATCH = 2
+
+
+def _as_stored(call):
+    """These artifacts make their operands valid themselves."""
+
+    def batch_norm(x, scale, bias, mean, spread):
+        return call.function(x, scale, bias, mean, 1 + spread**2)
+
+    def border(features, boxes):
+        return call.function(features, 2 + 1.5 * boxes)
+
+    function = {"batch_norm": batch_norm, "border_sample": border, "border_align": border}.get(
+        call.name
+    )
+    return calls.program_of(call.name, function, call.shapes) if function else call
+
+
+CALLS = [_as_stored(call) for call in calls.CALLS]
 
 
 def targets_in(exported):
@@ -40,7 +57,7 @@ def main():
         (FOLDER / backend).mkdir(parents=True, exist_ok=True)
         for call in CALLS:
             path = FOLDER / backend / f"{call.name}.jaxexport"
-            if path.exists():
+            if path.exists() or not call.runs_on(backend):
                 continue
             with cann.activate("Ascend910B"), jd.use_backend(backend):
                 exporter = jax.export.export(
@@ -50,7 +67,7 @@ def main():
                 )
                 path.write_bytes(exporter(*call.operands(BATCH)).serialize())
     if missing := uncovered_targets():
-        raise SystemExit(f"add a call to tests/calls.py that reaches {sorted(missing)}")
+        raise SystemExit(f"no op's `batched` sample reaches {sorted(missing)}")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,14 @@ import jax
 import numpy as np
 import pytest
 
-import jax_devops as jd
+from jax_devops.core import operands
+from jax_devops.core.registry import REGISTRY
+from jax_devops.core.samples import Sample, unary
+from jax_devops.ops.attention import attention_sample
+from jax_devops.ops.conv import conv_sample
+from jax_devops.ops.gemm import gemm_sample
+from tests.calls import assert_within
+from tests.table.dtypes import widen
 
 # JAX reports a failed call as a ValueError once an executable has run before.
 RUN_FAILED = (jax.errors.JaxRuntimeError, ValueError)
@@ -16,42 +23,35 @@ def normal(*shape, dtype="float32"):
     return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
 
 
-BOXES = np.array([[[0.5, -0.5, 1.0, 1.5]]], np.float32)
-QKV = (normal(2, 3, 4), normal(2, 5, 4), normal(2, 5, 4))
-
-# Name: (op, operands, parameters).
-CALLS = {
-    "relu": (jd.relu, [normal(5)], {}),
-    "leaky_relu": (jd.leaky_relu, [normal(5, dtype="float16")], {}),
-    "celu": (jd.celu, [normal(5)], {}),
-    "softmax": (jd.softmax, [normal(2, 3)], {}),
-    "cast": (jd.cast, [normal(5)], {"dtype": "int8"}),
-    "round": (jd.round, [normal(5)], {}),
-    "round-decimals": (jd.round, [normal(5)], {"decimals": 1}),
-    "round-in-place": (jd.round, [normal(5)], {"inplace": True}),
-    "round-in-place-decimals": (jd.round, [normal(5) * 99], {"decimals": -1, "inplace": True}),
-    "cross": (jd.cross, [normal(2, 3), normal(3)], {}),
-    "concat": (jd.concat, [[normal(2), normal(3)]], {}),
-    "batch_norm": (jd.batch_norm, [normal(2, 3), *[normal(3) ** 2] * 4], {}),
-    "gemm": (jd.gemm, [normal(2, 3), normal(3, 4), normal(4)], {"alpha": 2, "activation": "gelu"}),
-    "conv": (jd.conv, [normal(1, 2, 4, 4), normal(3, 2, 2, 2), normal(3)], {"padding": "SAME"}),
-    "attention-fused": (jd.attention, QKV, {"causal": True}),
-    "attention-composed": (jd.attention, QKV, {"bias": normal(3, 5)}),
-    "im2col": (jd.im2col, [normal(2, 3, 3)], {"kernel_size": 2}),
-    "col2im": (jd.col2im, [normal(4, 4)], {"output_size": (3, 3), "kernel_size": 2}),
-    "border_sample": (jd.border_sample, [normal(1, 2, 2, 4), BOXES], {"pool_size": 1}),
-    "border-patches": (jd.border_sample, [normal(1, 3, 3, 4), BOXES], {"pool_size": 1}),
-    "border_align": (jd.border_align, [normal(1, 4, 2, 2), BOXES], {"pool_size": 3}),
+_BOX = operands.given([[[0.5, -0.5, 1.0, 1.5]]])
+# Each op's own sample, and the forms that take other operators.
+CALLS = {op.name: op.batched.with_batch(1) for op in REGISTRY.values() if op.runs_on("ascend")} | {
+    "leaky_relu-float16": unary("leaky_relu", 5).using(dtype="float16"),
+    "cast-int8": unary("cast", 5, dtype="int8"),
+    "round-whole": unary("round", 5),
+    "round-in-place": unary("round", 5, inplace=True),
+    "round-in-place-decimals": Sample(
+        "round", x=operands.normal(5, scale=99), decimals=-1, inplace=True
+    ),
+    "gemm-gelu": gemm_sample(2, 3, 4, alpha=2, activation="gelu").plus(c=operands.normal(4)),
+    "conv-same": conv_sample((1, 2, 4, 4), 3, 2, padding="SAME").plus(bias=operands.normal(3)),
+    "border-whole-image": Sample(
+        "border_sample", features=operands.normal(1, 2, 2, 4), boxes=_BOX, pool_size=1
+    ),
+    "border-patches": Sample(
+        "border_sample", features=operands.normal(1, 3, 3, 4), boxes=_BOX, pool_size=1
+    ),
+    "attention-fused": attention_sample(2, 3, 5, 4, causal=True),
 }
 
 
 @functools.cache
 def compiled(name):
     """The call, compiled for a 910B, as a function of nothing."""
-    op, operands, parameters = CALLS[name]
-    program = jax.jit(functools.partial(op, **parameters, backend="ascend"))
-    executable = program.lower(*operands).compile()
-    return lambda: np.asarray(executable(*operands))
+    arrays = CALLS[name].arrays()
+    program = jax.jit(functools.partial(CALLS[name].run, backend="ascend"))
+    executable = program.lower(arrays).compile()
+    return lambda: np.asarray(executable(arrays))
 
 
 def empty_pools(npu):
@@ -64,11 +64,12 @@ def empty_pools(npu):
     return npu.live()
 
 
-def agrees(op, *operands, tolerance=1e-6, **parameters):
+def agrees(op, *arrays, epsilons=8, **parameters):
     """Asserts that the op gives on Ascend what its plain definition gives."""
     got, wanted = (
-        np.asarray(jax.jit(functools.partial(op, **parameters, backend=backend))(*operands))
+        np.asarray(jax.jit(functools.partial(op, **parameters, backend=backend))(*arrays))
         for backend in ("ascend", "xla")
     )
-    np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance, strict=True)
+    assert got.dtype == wanted.dtype
+    assert_within(got, wanted, epsilons * (1 + np.abs(widen(wanted))))
     return got

@@ -24,7 +24,7 @@ def test_the_docs_show_the_table():
 
 
 def test_the_table_has_every_op_and_chip():
-    assert set(ascend_limits.DTYPES) == set(OPS)
+    assert set(ascend_limits.DTYPES) == {op.name for op in OPS.values() if op.runs_on("ascend")}
     assert tuple(cann.CHIPS) == ascend_limits.CHIPS
     for name, by_chip in ascend_limits.DTYPES.items():
         assert set().union(*by_chip.values()) <= set(OPS[name].dtypes)

@@ -39,8 +39,9 @@ def test_a_large_pool_keeps_only_what_was_last_used(npu):
 
 @pytest.mark.parametrize("name", ["cross", "gemm", "conv", "batch_norm", "border_sample"])
 def test_vmap_stages_once(npu, name):
-    op, (first, *others), parameters = CALLS[name]
-    batched = jax.vmap(lambda x: op(x, *others, **parameters, backend="ascend"))
+    arrays = CALLS[name].arrays()
+    mapped, first = next(iter(arrays.items()))
+    batched = jax.vmap(lambda x: CALLS[name].run(arrays | {mapped: x}, backend="ascend"))
     npu.take_calls()
     batched(np.stack([first] * 3)).block_until_ready()
     assert npu.take_calls().count("aclrtSynchronizeStream") == 1

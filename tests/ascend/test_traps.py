@@ -102,7 +102,7 @@ def test_the_950_limits_a_kernels_side(npu):
     window, y = (one, none, one, False, none, 1), np.zeros((1, 1, 1, 1), np.float32)
     with pytest.raises(raw.CannError, match="exceeds 511"):
         raw.run("aclnnConvolution", x, x, None, *window, y, ctypes.c_int8(0), format=raw.NCHW)
-    agrees(jd.conv, x, x[..., :511], tolerance=1e-5)
+    agrees(jd.conv, x, x[..., :511], epsilons=80)
 
 
 def test_cross_axis_depends_on_the_chip():
@@ -154,7 +154,7 @@ def test_attention_with_no_score_above_minus_infinity(npu):
 @pytest.mark.parametrize("heads, size", [(300, 2), (1, 800)])
 def test_attention_beyond_the_fused_limits(npu, heads, size):
     q, k = normal(heads, 2, size), normal(heads, 3, size)
-    agrees(jd.attention, q, k, k, tolerance=1e-5)
+    agrees(jd.attention, q, k, k, epsilons=80)
 
 
 @pytest.mark.ci
@@ -193,7 +193,7 @@ def their_samples(features, boxes, pool_size=2, **options):
 def top_sides(features, box, pool_size=2):
     """The vendor's samples along the top of `box`, and ours."""
     boxes = np.tile(np.float32(box), (1, features.shape[2], 1))
-    ours = agrees(jd.border_sample, features, boxes, pool_size=pool_size, tolerance=1e-5)
+    ours = agrees(jd.border_sample, features, boxes, pool_size=pool_size, epsilons=80)
     return their_samples(features, boxes, pool_size)[0, 0, :, 0], ours[0, 0, :, 0]
 
 

@@ -88,7 +88,7 @@ sys.path.insert(0, {str(tmp_path)!r})
 import jax_devops as jd
 from jax_devops.backend.ascend import ASCEND
 from tests.ascend.calls import agrees, normal
-agrees(jd.border_align, normal(2, 8, 3, 5), normal(2, 7, 4) * 3, pool_size=4, tolerance=1e-5)
+agrees(jd.border_align, normal(2, 8, 3, 5), normal(2, 7, 4) * 3, pool_size=4, epsilons=80)
 machine.stand_in_take_calls.restype = ctypes.c_char_p
 print(json.dumps([ASCEND.facts(), machine.stand_in_take_calls().decode().split()]))
 """

@@ -6,16 +6,11 @@ import numpy as np
 import pytest
 
 from jax_devops import _native
+from jax_devops.core.compare import SUM_EPSILONS, largest
+from tests.calls import assert_within
 from tests.cpu import replay
 from tests.devices import instruction_set
 
-# For each dtype, the rounding of the result, and the error of a sum beside the largest result.
-TOLERANCES = {
-    "float16": (2**-11, 1e-5),
-    "bfloat16": (2**-8, 1e-5),
-    "float32": (0, 1e-5),
-    "float64": (0, 1e-13),
-}
 # float16 takes the paths of bfloat16, and float64 those of float32 but Winograd.
 each_dtype = pytest.mark.parametrize(
     "dtype",
@@ -44,15 +39,15 @@ def on_each_isa(function, *arguments):
 
 def assert_matches(dtype, function, operands, expected):
     """`function` maps the operands, in that dtype, to a list of arrays like `expected`."""
-    rounding, summing = TOLERANCES[dtype]
     typed = jax.tree.map(lambda x: x.astype(jnp.dtype(dtype)), operands)
     with jax.enable_x64(dtype == "float64"):
         for isa, results in on_each_isa(function, *typed):
             for index, (got, want) in enumerate(zip(results, expected, strict=True)):
-                assert (got.shape, got.dtype.name) == (want.shape, dtype)
-                bound = rounding * np.abs(want) + summing * np.abs(want).max(initial=1)
-                wrong = ~(np.abs(got.astype(np.float64) - want) <= bound)
-                assert not wrong.any(), (isa, index, np.argwhere(wrong)[:4])
+                assert got.dtype.name == dtype
+                # A product is rounded to 16 bits only once.
+                assert_within(
+                    got, want, SUM_EPSILONS * largest(want), np.abs(want) / 2, (isa, index)
+                )
 
 
 def assert_threads_change_no_bit(op, samples, gradients):

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_devops.backend.cpu import CPU
+from jax_devops.core.compare import mismatch
+from jax_devops.core.registry import REGISTRY
 from tests.native import LIBRARY_BUILD, ROOT
 from tests.ops import harness
 
@@ -34,10 +36,6 @@ DTYPES = [
     "complex64",
     "complex128",
 ]
-# Relative to a result's largest element. Sums may be ordered and fused differently.
-TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 3e-5, "float64": 1e-12}
-# These treat each element alone, so any bits make a fair operand.
-EXACT_OPS = ("relu", "round", "cast", "concat", "im2col")
 
 
 def library_setting(name):
@@ -94,16 +92,20 @@ def record(op, dtype, samples, gradients=False):
 
     jax.clear_caches()  # What was traced before would not ask again.
     with harness.x64_if_needed(dtype, samples), mock.patch.object(CPU, "refusal", note):
-        traced = jax.jit(everything).trace([sample.operands(dtype) for sample in samples])
+        traced = jax.jit(everything).trace([sample.arrays(dtype) for sample in samples])
         if gradients:
             traced.lower()
     return list(calls.values())
 
 
+def _is_exact(call):
+    return call.op in REGISTRY and REGISTRY[call.op].exact
+
+
 def _operand(rng, call, like):
     if like.dtype == bool:
         return rng.random(like.shape) < 0.8
-    if call.op in EXACT_OPS:
+    if _is_exact(call):  # Any bits make a fair operand.
         return np.frombuffer(rng.bytes(like.size * like.dtype.itemsize), like.dtype)
     if jnp.issubdtype(like.dtype, jnp.integer):  # Lengths, offsets and steps must be in reach.
         reach = call.attributes.get("pool_size", max(call.operands[1].shape, default=1))
@@ -156,9 +158,4 @@ def assert_agree(results, expected):
     for (call, got), (_, want) in zip(results, expected, strict=True):
         if got.tobytes() == want.tobytes():
             continue
-        assert got.dtype.name in TOLERANCES, call
-        tolerance = 0 if call.op in EXACT_OPS else TOLERANCES[got.dtype.name]
-        with np.errstate(invalid="ignore"):
-            got, want = got.astype(np.float64), want.astype(np.float64)
-        largest = np.abs(want[np.isfinite(want)]).max(initial=0)
-        np.testing.assert_allclose(got, want, 0, tolerance * largest, err_msg=str(call))
+        assert not (fault := mismatch(got, want, 0 if _is_exact(call) else None)), (call, fault)

@@ -13,8 +13,6 @@ from tests import native
 from tests.cpu import replay
 from tests.table import OPS
 
-WITH_GRADIENT_KERNELS = ("softmax", "attention", "conv", "border_sample", "border_align")
-
 
 def reference(calls, encoded):
     assert calls
@@ -25,7 +23,7 @@ def reference(calls, encoded):
 @pytest.mark.parametrize("op", OPS.values(), ids=str)
 def test_stays_in_its_buffers_when_split_for_64_threads(op):
     samples = op.samples("edges", "float32") + op.samples("large", "float32")
-    calls = replay.record(op, "float32", samples, op.name in WITH_GRADIENT_KERNELS)
+    calls = replay.record(op, "float32", samples, bool(op.info.gradient_targets))
     calls += replay.record(op, "bfloat16", op.samples("edges", "bfloat16"))
     encoded = replay.encode(calls)
     expected = reference(calls, encoded)
@@ -45,7 +43,7 @@ def test_aarch64_agrees(op):
         samples = op.samples("core", dtype) + (
             op.samples("edges", dtype) if dtype == "float32" else ()
         )
-        gradients = op.name in WITH_GRADIENT_KERNELS and dtype == "float32"
+        gradients = bool(op.info.gradient_targets) and dtype == "float32"
         calls += replay.record(op, dtype, samples, gradients)
     encoded = replay.encode(calls)
     command = ["qemu-aarch64", native.build("cpu/aarch64") / "replay", "baseline", 4, "end"]

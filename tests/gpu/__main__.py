@@ -5,7 +5,7 @@ import sys
 
 import jax
 
-from tests.gpu.case import all_cases
+from tests.gpu.case import all_cases, check, run
 
 parser = argparse.ArgumentParser("python -m tests.gpu", description=__doc__)
 parser.add_argument("backend", choices=("hip", "cuda"))
@@ -16,11 +16,11 @@ options = parser.parse_args()
 
 cases, failures = all_cases()[options.shard :: options.shards], 0
 for case in cases:
-    print(case, flush=True)
+    print(case.label, flush=True)
     try:
-        (case.run if options.unchecked else case.check)(options.backend)
+        (run if options.unchecked else check)(case, options.backend)
     except (AssertionError, jax.errors.JaxRuntimeError) as error:
         failures += 1
-        print(f"{case}: {error}")
+        print(f"{case.label}: {error}")
 print(f"{len(cases) - failures} of {len(cases)} cases passed")
 sys.exit(1 if failures or not cases else 0)

@@ -6,12 +6,12 @@ Blocks own 16 to 128 rows and stream tiles of 16 to 64, and heads are padded to 
 import numpy as np
 
 import jax_devops as jd
-from tests.gpu.case import Case, bools, normal
+from tests.gpu.case import bools, normal, sample
 
 
 def attention(name, dtype, queries, keys, head_dim, value_dim=None, *, heads=(), kv=None, **kwargs):
     kv = heads if kv is None else kv
-    return Case(
+    return sample(
         f"attention-{name}-{dtype}",
         jd.attention,
         normal((*heads, queries, head_dim), dtype),
@@ -63,7 +63,6 @@ CASES = [
         130,
         8,
         bias=normal((34,), "float32"),
-        tol=2**-9,
         grad=True,
     ),
     attention(
@@ -117,7 +116,7 @@ CASES = [
         for dtype in ("float16", "bfloat16", "float32")
     ),
     attention("two-sections", "bfloat16", 33, 3, 8, heads=(18,)),
-    Case(
+    sample(
         "attention-interleaved-heads",
         interleaved,
         normal((2, 20, 4, 16), "bfloat16"),

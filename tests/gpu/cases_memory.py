@@ -2,10 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import jax_devops as jd
-from tests.gpu.case import Case, Lazy, integers, normal
+from jax_devops.core.operands import Operand
+from tests.gpu.case import integers, normal, sample
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 # Two blocks of packs for most dtypes, and a tail.
@@ -22,7 +22,7 @@ def _joined(calls):
     return function
 
 
-def together(name, *calls, grad=False, tol=None):
+def together(name, *calls, grad=False, exact=False):
     """A case of several `(function, *arrays)`. With `grad`, they must give one dtype."""
     each = _joined([call[0] for call in calls])
 
@@ -30,7 +30,7 @@ def together(name, *calls, grad=False, tol=None):
         results = each(*arrays, backend=backend)
         return jnp.concatenate(results) if grad else results
 
-    return Case(name, function, *[call[1:] for call in calls], grad=grad, tol=tol)
+    return sample(name, function, *[call[1:] for call in calls], grad=grad, exact=exact)
 
 
 def op(function, *args, **kwargs):
@@ -38,23 +38,24 @@ def op(function, *args, **kwargs):
 
 
 def _whole_range(dtype):
-    info = np.iinfo(dtype)
-    return Lazy(lambda rng: rng.integers(info.min, info.max, COUNT, dtype, endpoint=True))
+    return normal((COUNT,), dtype)
 
 
 def _elementwise(dtype):
     x = normal((COUNT,), dtype, 3)
     yield together(f"activations-{dtype}", (jd.relu, x), (jd.leaky_relu, x), (op(jd.celu, 0.7), x))
     x = normal((COUNT,), dtype, 30)
-    yield together(f"round-{dtype}", *[(op(jd.round, n), x) for n in (0, 1, -1)], tol=0)
+    yield together(f"round-{dtype}", *[(op(jd.round, n), x) for n in (0, 1, -1)], exact=True)
 
 
 def _integers():
     dtypes = ["int8", "int16", "int32", "int64", "uint16"]
-    yield together("relu-integers", *[(jd.relu, _whole_range(dtype)) for dtype in dtypes], tol=0)
+    yield together(
+        "relu-integers", *[(jd.relu, _whole_range(dtype)) for dtype in dtypes], exact=True
+    )
     rounds = [("int32", -1), ("int32", -9), ("int64", -19), ("int64", -20)]
     calls = [(op(jd.round, decimals), _whole_range(dtype)) for dtype, decimals in rounds]
-    yield together("round-integers", *calls, tol=0)
+    yield together("round-integers", *calls, exact=True)
     casts = [
         (op(jd.cast, "bfloat16"), normal((COUNT,), "float32")),
         (op(jd.cast, "int8"), normal((COUNT,), "float16", 100)),
@@ -63,11 +64,11 @@ def _integers():
         (op(jd.cast, "uint16"), _whole_range("int64")),
         (op(jd.cast, "float64"), _whole_range("uint64")),
     ]
-    yield together("cast", *casts, tol=0)
+    yield together("cast", *casts, exact=True)
 
 
 def _softmax(name, dtype, shape):
-    return Case(f"softmax-{name}-{dtype}", jd.softmax, normal(shape, dtype), axis=1, grad=True)
+    return sample(f"softmax-{name}-{dtype}", jd.softmax, normal(shape, dtype), axis=1, grad=True)
 
 
 def _softmaxes(dtype):
@@ -84,7 +85,7 @@ def _norm(dtype, shape, axis):
 
 def _boxes(dtype):
     # Quarters, which stay exact in every dtype when cut into four steps.
-    return Lazy(lambda rng: (rng.integers(-8, 36, (2, 5, 4)) / 4).astype(jnp.dtype(dtype)))
+    return Operand((2, 5, 4), lambda rng, shape, _: rng.integers(-8, 36, shape) / 4).of(dtype)
 
 
 def _floats(dtype):
@@ -116,7 +117,7 @@ def _moves():
             (jd.cross, small((70, 3), dtype), small((3,), dtype))
             for dtype in [*dtypes, "complex64"]
         ],
-        tol=0,
+        exact=True,
     )
     join = op(jd.concat, 1)
     yield together(
@@ -124,7 +125,7 @@ def _moves():
         *[(join, [small((90, n), dtype) for n in (1, 14, 6)]) for dtype in dtypes],
         (join, [small((2, 1100 + n), "int32") for n in range(3)]),
         (join, [small((3, 2), "int32")] * 35),
-        tol=0,
+        exact=True,
     )
     nested = jax.vmap(lambda a, b, backend: jd.concat([a, b], 1, backend=backend), (0, None, None))
     yield together(
@@ -134,7 +135,7 @@ def _moves():
             small((3, 5, 2), "int32"),
             small((5, 7), "int32"),
         ),
-        tol=0,
+        exact=True,
     )
     images = [(dtype, (5, 7)) for dtype in dtypes] + [(dtype, (4, 12)) for dtype in dtypes[:4]]
     images += [(dtype, (6, 6)) for dtype in dtypes[:2]] + [
@@ -142,7 +143,7 @@ def _moves():
     ]
     unfold = op(jd.im2col, 3, padding=1)
     calls = [(unfold, small((2, 3, *size), dtype)) for dtype, size in images]
-    yield together("im2col", *calls, tol=0)
+    yield together("im2col", *calls, exact=True)
 
 
 CASES = [

@@ -3,7 +3,7 @@
 import jax
 
 import jax_devops as jd
-from tests.gpu.case import Case, normal
+from tests.gpu.case import normal, sample
 
 TILED = ["float16", "bfloat16", "float32"]
 
@@ -14,7 +14,7 @@ def gemm(name, dtype, m, n, k, transposes="nn", c=None, batch=(), **options):
     b = normal((*batch, n, k) if trans_b else (*batch, k, n), dtype, max(k, 1) ** -0.5)
     c = None if c is None else normal(c, dtype)
     name = f"gemm-{name}-{transposes}-{dtype}"
-    return Case(name, jd.gemm, a, b, c, trans_a=trans_a, trans_b=trans_b, **options)
+    return sample(name, jd.gemm, a, b, c, trans_a=trans_a, trans_b=trans_b, **options)
 
 
 def conv(name, dtype, layout, image, filters, kernel, *, fused=False, **options):
@@ -27,7 +27,7 @@ def conv(name, dtype, layout, image, filters, kernel, *, fused=False, **options)
         options |= {"bias": normal((filters,), dtype), "residual": normal(y, dtype)}
         options |= {"padding": "SAME", "activation": "gelu"}
     name = f"conv-{name}-{layout}-{dtype}"
-    return Case(name, jd.conv, normal(x, dtype), normal(w, dtype, 0.2), layout=layout, **options)
+    return sample(name, jd.conv, normal(x, dtype), normal(w, dtype, 0.2), layout=layout, **options)
 
 
 def mapped_conv(x, w, backend):
@@ -70,7 +70,7 @@ CASES = [
         conv("far", dtype, "NCHW", (2, 3, 5, 6), 5, (1, 3), stride=(2**30, 1), padding=(2**30, 1))
         for dtype in TILED
     ),
-    Case(
+    sample(
         "conv-mapped",
         mapped_conv,
         normal((2, 2, 6, 5, 4), "float32"),

@@ -4,6 +4,7 @@ import pytest
 
 from jax_devops.backend import gpu
 from tests import amd
+from tests.gpu.case import check
 from tests.gpu.cases_attention import attention
 
 pytestmark = pytest.mark.parametrize("architecture", amd.ARCHITECTURES[:1])
@@ -11,7 +12,7 @@ pytestmark = pytest.mark.parametrize("architecture", amd.ARCHITECTURES[:1])
 
 def launches_of(case, architecture):
     with amd.activate(architecture), amd.launches() as launches:
-        case.check("hip")
+        check(case, "hip")
     return [(launch.kernel, launch.grid[0]) for launch in launches]
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests import amd
 from tests.amd import assembly, library
-from tests.gpu.case import all_cases
+from tests.gpu.case import all_cases, check
 from tests.native import ROOT
 
 
@@ -26,7 +26,7 @@ def test_cases_are_right_and_launch_every_kernel(architecture):
     with amd.activate(architecture), amd.launches() as launches:
         for case in all_cases():
             try:
-                case.check("hip")
+                check(case, "hip")
             except (AssertionError, jax.errors.JaxRuntimeError) as error:
                 failures.append(f"{case}: {error}")
     if "GPU_CASES" not in os.environ:
@@ -40,7 +40,7 @@ def test_cases_are_right_and_launch_every_kernel(architecture):
 @pytest.mark.parametrize("architecture", [name for name in amd.ARCHITECTURES if name == "gfx942"])
 def test_cases_are_right_on_a_gpu_of_real_size(architecture):
     """With an MI300X's compute units, launchers split small problems more finely."""
-    script = "from tests.gpu.case import all_cases\nfor case in all_cases(): case.check('hip')"
+    script = "from tests.gpu.case import *\nfor case in all_cases(): check(case, 'hip')"
     command = [sys.executable, "-m", "tests.emulate", architecture, "-c", script]
     environment = os.environ | {"AMD_EMULATOR_COMPUTE_UNITS": "304"}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

@@ -13,6 +13,7 @@ import jax_devops as jd
 from jax_devops.backend.gpu import HIP
 from tests import amd
 from tests.gpu import cases_tile
+from tests.gpu.case import check
 
 pytestmark = pytest.mark.skipif("gfx942" not in amd.ARCHITECTURES, reason="not built for gfx942")
 
@@ -89,7 +90,7 @@ def test_conv_has_the_workspace_for_wide_loads(layout, channels, filters, groups
     ],
 )
 def test_less_workspace_is_still_right(name, share, monkeypatch):
-    (case,) = (case for case in cases_tile.CASES if case.name == name)
+    (case,) = (case for case in cases_tile.CASES if case.label == name)
     workspace, asked = HIP.workspace, []
 
     def less(call):
@@ -97,9 +98,8 @@ def test_less_workspace_is_still_right(name, share, monkeypatch):
         return int(asked[-1] * share)
 
     monkeypatch.setattr(HIP, "workspace", less)
-    # A function of its own, since the case's may have been compiled with the full workspace.
-    monkeypatch.setattr(case, "_compiled", jax.jit(lambda *a: case._evaluate(*a), static_argnums=0))
-    case.check("hip")
+    # A sample of its own, since the case may have been compiled with the full workspace.
+    check(case.using(label=f"{name} with {share}"), "hip")
     assert any(asked)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jax_devops as jd
+from jax_devops.core.compare import tolerance
 from tests.devices import DEVICES, on
 
 GPUS = [device for device in DEVICES if device.platform != "cpu"]
@@ -74,7 +75,7 @@ def test_more_than_2_to_the_31_elements(device, name, x64):
     x = jax.jit(_pattern, static_argnums=(0, 1))(shape, dtype)
     got, want = (function(x, backend=backend) for backend in (device.backend, "xla"))
     assert got.size > 2**31
-    slack = 2**-6 if name.startswith("softmax") else 0
+    slack = tolerance(dtype) if name.startswith("softmax") else 0
 
     @jax.jit
     def agree(got, want):

@@ -12,7 +12,7 @@ from jax_devops.backend.gpu import CUDA, HIP
 from jax_devops.backend.targets import target_name
 from jax_devops.core import lowering
 from tests import amd
-from tests.calls import CALLS
+from tests.calls import assert_all_close, calls_on
 from tests.native import ROOT
 from tests.process import python
 
@@ -23,7 +23,7 @@ needs_kernels = pytest.mark.skipif(not amd.ARCHITECTURES, reason="the build has 
 @pytest.mark.parametrize("backend", [HIP, CUDA], ids=repr)
 def test_lowering_without_a_gpu_reaches_our_targets(backend):
     with jd.use_backend(backend.name):
-        for call in CALLS:
+        for call in calls_on(backend.name):
             traced = jax.jit(call.function).trace(*call.operands(2))
             text = traced.lower(lowering_platforms=(backend.platform,)).as_text()
             assert f"@{target_name(backend.name, call.name)}(" in text
@@ -76,7 +76,7 @@ def test_threads_share_a_device():
     with amd.activate(amd.ARCHITECTURES[-1]), concurrent.futures.ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda op: np.asarray(op(X, backend="hip")), functions))
     for op, result in zip(functions, results, strict=True):
-        np.testing.assert_allclose(result, op(X, backend="xla"), 1e-6)
+        assert_all_close(result, op(X, backend="xla"))
 
 
 # In a new process, where nothing is loaded yet. A failure leaves its step to be tried again, so the

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 import jax_devops as jd
-from tests.gpu.case import Case, integers, normal
+from jax_devops.core.samples import Sample
+from tests.gpu.case import integers, normal, sample
 
 # Global bytes over those of the operands and results.
 MOST_TRAFFIC = 1.05
@@ -16,17 +17,17 @@ MOST_CONFLICT_WAYS = 2
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    case: Case
+    case: Sample
     dtype: str
     flops: int = 0  # Of its matrix products.
     streams: bool = False  # Whether it must touch each byte once.
     dense: bool = False  # Whether it must reach LEAST_FLOP_PER_BYTE.
 
     def __repr__(self):
-        return self.case.name
+        return self.case.label
 
     def least_bytes(self, results):
-        return sum(x.nbytes for x in jax.tree.leaves((self.case.arrays, results)))
+        return sum(x.nbytes for x in jax.tree.leaves((self.case.arrays(), results)))
 
 
 def has_matrix_unit(architecture, dtype):
@@ -44,13 +45,13 @@ def _memory_bound(dtype):
     def workload(op, shape, *args, streams=True, **kwargs):
         axis = [f"axis {kwargs['axis']}"] if "axis" in kwargs else []
         name = _label(op, dtype, shape, *axis)
-        case = Case(name, getattr(jd, op), normal(shape, dtype), *args, **kwargs)
+        case = sample(name, getattr(jd, op), normal(shape, dtype), *args, **kwargs)
         return Workload(case, dtype, streams=streams)
 
     for op, *args in [("relu",), ("leaky_relu",), ("celu",), ("round", 1), ("cast", "float16")]:
         yield workload(op, (50001,), *args)
     for shape, axis in [((2, 16, 56, 56), 1), ((8, 256, 7, 7), 1), ((2, 28, 28, 128), 3)]:
-        yield workload("batch_norm", shape, *[integers(shape[axis], dtype, 1, 9)] * 4, axis=axis)
+        yield workload("batch_norm", shape, *[integers((shape[axis],), dtype, 1, 9)] * 4, axis=axis)
     for shape in [(4096, 10), (256, 128), (64, 1000), (16, 4096)]:
         yield workload("softmax", shape)
     yield workload("softmax", (4, 50000), streams=False)
@@ -64,7 +65,7 @@ def _gemm(dtype, m, n, k, transposes="nn", dense=False):
         normal((n, k) if trans_b else (k, n), dtype),
     )
     name = _label("gemm", dtype, (m, n, k), transposes)
-    case = Case(name, jd.gemm, a, b, trans_a=trans_a, trans_b=trans_b)
+    case = sample(name, jd.gemm, a, b, trans_a=trans_a, trans_b=trans_b)
     return Workload(case, dtype, 2 * m * n * k, dense=dense)
 
 
@@ -74,7 +75,7 @@ def _conv(dtype, layout, filters, grad=False, images=2, size=16, channels=32):
     w = (3, 3, channels, filters) if last else (filters, channels, 3, 3)
     name = _label("conv and gradients" if grad else "conv", dtype, layout, x, w)
     arrays = normal(x, dtype), normal(w, dtype)
-    case = Case(name, jd.conv, *arrays, padding=1, layout=layout, grad=grad)
+    case = sample(name, jd.conv, *arrays, padding=1, layout=layout, grad=grad)
     return Workload(case, dtype, (6 if grad else 2) * images * size**2 * 9 * channels * filters)
 
 
@@ -84,7 +85,7 @@ def _attention(dtype, queries, keys, head_dim, grad=False):
         "attention and gradients" if grad else "attention", dtype, (queries, keys, head_dim)
     )
     flops = (12 if grad else 4) * queries * keys * head_dim
-    return Workload(Case(name, jd.attention, q, k, k, grad=grad), dtype, flops)
+    return Workload(sample(name, jd.attention, q, k, k, grad=grad), dtype, flops)
 
 
 def _products(dtype):

@@ -10,7 +10,7 @@ import pytest
 from flax import linen, nnx
 
 import jax_devops as jd
-from tests.calls import Call, assert_all_close
+from tests.calls import assert_all_close, program_of
 
 pytestmark = pytest.mark.filterwarnings("error:jax_devops")
 RNG = np.random.default_rng(0)
@@ -49,7 +49,7 @@ def test_signatures():
 def test_dot_product_attention(key_heads, options):
     shapes = ((2, 5, 4, 8), (2, 7, key_heads, 8), (2, 7, key_heads, 8))
     ours, original = (
-        Call("", functools.partial(module.dot_product_attention, **options), shapes)
+        program_of("", functools.partial(module.dot_product_attention, **options), shapes)
         for module in (jd.nn, jax.nn)
     )
     operands = ours.operands(2)
@@ -131,7 +131,7 @@ def test_linen_result_dtype(force_fp32):
         for function in (jd.nn.flax_attention, linen.dot_product_attention)
     )
     assert found.dtype == expected.dtype
-    np.testing.assert_allclose(np.float32(found), np.float32(expected), atol=4 * 2.0**-7)
+    assert_all_close(found, expected)
 
 
 def test_linen_dropout_and_sowing_are_never_dropped():

@@ -11,7 +11,7 @@ from flax import linen, nnx
 from jax.sharding import PartitionSpec as P
 
 import jax_devops as jd
-from tests.calls import Call, assert_all_close
+from tests.calls import assert_all_close, program_of
 
 pytestmark = pytest.mark.filterwarnings("error:jax_devops")
 NCHW = ((2, 4, 7, 6), (6, 4, 3, 2))
@@ -21,7 +21,7 @@ X = np.random.default_rng(0).standard_normal((4, 7, 6, 4), np.float32)
 def pair(shapes, **options):
     options = {"window_strides": (1,) * (len(shapes[0]) - 2), "padding": "SAME", **options}
     return [
-        Call("", functools.partial(module.conv_general_dilated, **options), shapes)
+        program_of("", functools.partial(module.conv_general_dilated, **options), shapes)
         for module in (jd.nn, jax.lax)
     ]
 

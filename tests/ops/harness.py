@@ -20,7 +20,7 @@ UNOPTIMIZED = {"xla_backend_optimization_level": 0}
 
 def function(op, sample, backend):
     """The op with this sample's parameters, as a function of a dict of operands."""
-    return op.bind(getattr(jd, op.name), sample, backend=backend)
+    return functools.partial(sample.call, op.info.function, backend=backend)
 
 
 def x64_if_needed(dtype, samples=()):
@@ -63,11 +63,9 @@ def accepted(device, op, dtype, samples):
         return samples
     kept = []
     for sample in samples:
-        operands = sample.operands(dtype)
+        operands = sample.arrays(dtype)
         try:
-            op.bind(getattr(jd.shapes, op.name), sample, backend="ascend", chip=device.name)(
-                operands
-            )
+            sample.call(getattr(jd.shapes, op.name), operands, backend="ascend", chip=device.name)
             kept.append(sample)
         except jd.BackendError:
             with pytest.raises(jd.BackendError, match=op.name):
@@ -77,12 +75,12 @@ def accepted(device, op, dtype, samples):
 
 @functools.lru_cache(maxsize=4096)
 def expected(op, sample, dtype):
-    return Expected(op, sample.operands(dtype), sample.params)
+    return Expected(op, sample, sample.arrays(dtype))
 
 
 def results(device, op, dtype, samples):
     programs = {sample: function(op, sample, device.backend) for sample in samples}
-    operands = [sample.operands(dtype) for sample in samples]
+    operands = [sample.arrays(dtype) for sample in samples]
     # A plain definition is the same code for every dtype; one meets the optimizer.
     options = UNOPTIMIZED if device.backend == "xla" and dtype != "float32" else None
     return run_each(("values", device.backend, op, dtype), programs, operands, options)

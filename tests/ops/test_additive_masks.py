@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_devops as jd
+from tests.calls import assert_all_close
 from tests.devices import DEVICES, on
 
 CASES = [
@@ -28,7 +29,7 @@ def test_a_hidden_row_is_uniform_in_its_gradient_too(device, queries, hidden):
         return jd.attention(q, k, v, bias=bias, backend=device.backend).sum()
 
     found = jax.jit(jax.grad(total))(jnp.asarray(v))
-    np.testing.assert_allclose(found, np.full(v.shape, queries / 50), rtol=1e-5)
+    assert_all_close(found, np.full(v.shape, queries / 50, np.float32))
 
 
 def test_a_weakly_typed_bias_is_not_rounded_to_float16():
@@ -46,4 +47,4 @@ def test_a_masked_row_leaves_no_nan_in_what_the_gradient_keeps():
                     x, x, v, bias=x[0, :2], mask=mask, backend=name
                 ).sum()
             )(x)
-        np.testing.assert_allclose(dv, np.full((2, 8), 0.5), rtol=1e-6)
+        assert_all_close(dv, np.full((2, 8), 0.5, np.float32))

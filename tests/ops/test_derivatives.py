@@ -7,13 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from jax_devops.core.compare import mismatch, tolerance
 from tests.devices import DEVICES, LEADERS, is_spare, on
 from tests.ops import harness
 from tests.table import OPS
-from tests.table.dtypes import FLOATS, HALVES, eps, widen
-
-# Their reverse pass has kernels, or shapes, of its own. The others' is the same at every size.
-HEAVY = ("softmax", "gemm", "conv", "attention", "border_sample", "border_align")
+from tests.table.dtypes import FLOATS, widen
 
 
 def split(operands):
@@ -24,23 +22,6 @@ def split(operands):
 
 def noise(x, seed):
     return np.random.default_rng(seed).normal(size=x.shape).astype(x.dtype)
-
-
-def distance(got, want, tolerance):
-    """Says how `got` strays from `want` by over `tolerance` of its largest entry, or of 1."""
-    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
-        where = jax.tree_util.keystr(path)
-        if a.shape != b.shape:
-            return f"{where} has the shape {a.shape}, not {b.shape}"
-        error = np.abs(widen(a) - widen(b)).max(initial=0) / np.abs(widen(b)).max(initial=1)
-        if not error <= tolerance:
-            return f"{where} is off by {error:.3g}, more than {tolerance:.3g}"
-    return None
-
-
-def tolerance(*dtypes):
-    """A reverse pass rounds a few intermediates to 16 bits; in wider types, its sums dominate."""
-    return max(eps(dtype) * (3 if np.dtype(dtype).name in HALVES else 100) for dtype in dtypes)
 
 
 def with_float_result(op, dtype, samples):
@@ -64,7 +45,7 @@ def gradient_program(op, sample, backend):
 
 def gradient_arguments(op, sample, dtype):
     result = harness.expected(op, sample, dtype)
-    return *split(sample.operands(dtype)), noise(result.value.astype(result.dtype), 1)
+    return *split(sample.arrays(dtype)), noise(result.value.astype(result.dtype), 1)
 
 
 @functools.cache
@@ -81,14 +62,14 @@ def gradient_samples(op, dtype, tier):
         return typical(op, dtype)
     # NaN in the unwritten part of a cache must not reach the gradients.
     samples = getattr(op, tier)
-    return tuple(s for s in samples if s.finite or "kv_length" in s.tensors)
+    return tuple(s for s in samples if s.finite or "kv_length" in s.operands)
 
 
 def gradient_is_slow(device, op, dtype, tier):
     if dtype not in ("float32", "bfloat16") or tier == "large":
         return True
     if device.backend == "cpu":
-        return tier == "edges" and op.name not in ("conv", "attention")
+        return tier == "edges" and not (op.info.product and op.info.gradient_targets)
     return is_spare(device) or tier == "edges" or (tier == "core" and device.backend != "hip")
 
 
@@ -100,11 +81,14 @@ def gradient_is_needless(device, op, dtype, tier):
     return tier == "large" and (device.emulated or dtype != "float32")
 
 
+def gradient_tiers(op):
+    """A reverse pass that has no kernels or shapes of its own is the same at every size."""
+    has_own = op.info.gradient_targets or op.info.product
+    return ("typical", "core", "edges", "large") if has_own else ("typical",)
+
+
 GRADIENT_CASES = [
-    (op, dtype, tier)
-    for op in OPS.values()
-    for dtype in FLOATS
-    for tier in (("typical", "core", "edges", "large") if op.name in HEAVY else ("typical",))
+    (op, dtype, tier) for op in OPS.values() for dtype in FLOATS for tier in gradient_tiers(op)
 ]
 
 
@@ -120,9 +104,11 @@ def test_gradient(device, op, dtype, tier):
         results = harness.run_each(key, programs, arguments, harness.UNOPTIMIZED)
     for sample, (floats, _, _), got in zip(samples, arguments, results, strict=True):
         assert all(got[name].dtype == x.dtype for name, x in floats.items()), sample
-        assert not any(got[name].any() for name in op.constants), sample
+        assert not any(got[name].any() for name in op.info.constants), sample
+        if tier == "typical" and not op.info.exact:  # A sample with no gradient would test nothing.
+            assert all(wanted[sample][name].any() for name in floats.keys() - op.info.constants)
     harness.fail_on(
-        (sample, distance(got, wanted[sample], tolerance(dtype)))
+        (sample, mismatch(got, wanted[sample], tolerance(dtype)))
         for sample, got in zip(samples, results, strict=True)
     )
 
@@ -156,7 +142,7 @@ def test_finite_differences(device, op, x64):
 
 def check_finite_differences(device, op, sample):
     x, rest, cotangent = gradient_arguments(op, sample, "float64")
-    rest |= {name: x.pop(name) for name in op.constants}
+    rest |= {name: x.pop(name) for name in op.info.constants}
     tangent = {name: noise(value, seed) for seed, (name, value) in enumerate(x.items(), 2)}
     program = functools.partial(to_second_order, harness.function(op, sample, device.backend))
 
@@ -169,7 +155,7 @@ def check_finite_differences(device, op, sample):
         return jax.tree.map(lambda a, b: (a - b) / (2 * STEP), *ends)
 
     first, second, twice_backward = derivatives(x)
-    slope = difference(lambda x: op.evaluate(op.reference, x | rest, sample.params))
+    slope = difference(lambda x: op.evaluate(op.reference, sample, x | rest))
     curvature = difference(lambda x: derivatives(x)[0])
     projected = sum(np.vdot(first["backward"][name], tangent[name]) for name in x)
     pairs = {
@@ -179,14 +165,14 @@ def check_finite_differences(device, op, sample):
         "reverse over reverse": (twice_backward, curvature["backward"]),
     }
     harness.fail_on(
-        (f"{sample}: {name}", distance(*pair, FINITE_DIFFERENCE_TOLERANCE))
+        (f"{sample}: {name}", mismatch(*pair, FINITE_DIFFERENCE_TOLERANCE))
         for name, pair in pairs.items()
     )
 
 
 def transformations(op, sample, backend):
     """Each transformation of the op, as a function of all its float operands in one vector."""
-    floats, rest = split(sample.operands("float32"))
+    floats, rest = split(sample.arrays("float32"))
     vector, unravel = ravel_pytree(floats)
 
     def value(vector):
@@ -220,5 +206,5 @@ def test_transformations(device, op):
     got = transformed(op, sample, device.backend, device.target)
     with jax.default_device(jax.devices("cpu")[0]):
         want = transformed(op, sample, "xla", "xla")
-    limit = tolerance("float32", harness.expected(op, sample, "float32").dtype)
-    harness.fail_on((name, distance(got[name], want[name], limit)) for name in want)
+    limit = max(map(tolerance, ("float32", harness.expected(op, sample, "float32").dtype)))
+    harness.fail_on((name, mismatch(got[name], want[name], limit)) for name in want)

@@ -10,7 +10,6 @@ from tests.calls import CALLS
 from tests.devices import LEADERS, on
 from tests.ops import harness
 from tests.table import OPS
-from tests.table.records import Sample
 
 
 def backwards_in_memory(x):
@@ -27,7 +26,7 @@ FORMS = [jnp.asarray, np.array, lambda x: np.array(x, order="F"), backwards_in_m
 @on(LEADERS, "op", harness.EVERY_OP)
 def test_eager_operands(device, op):
     sample = op.samples("core", "float32")[0]
-    original = sample.operands("float32")
+    original = sample.arrays("float32")
     for form in FORMS:
         operands = {name: form(x.copy()) for name, x in original.items()}
         result = harness.function(op, sample, device.backend)(operands)
@@ -45,8 +44,8 @@ def respell(value):
 @pytest.mark.parametrize("op", OPS.values(), ids=str)
 def test_numpy_integers_and_lists_as_parameters(op):
     sample = op.typical[-1]
-    respelled = Sample(**{name: respell(value) for name, value in sample.params.items()})
-    result = harness.function(op, respelled, None)(sample.operands("float32"))
+    respelled = sample.using(keywords={name: respell(x) for name, x in sample.keywords.items()})
+    result = harness.function(op, respelled, None)(sample.arrays("float32"))
     assert not harness.expected(op, sample, "float32").mismatch(result)
 
 
@@ -83,9 +82,7 @@ def test_weakly_typed_float32_vectors_and_boxes_are_not_rounded_to_16_bits():
     assert (jd.border_sample(features, boxes, 1) == 0.5).all()
 
 
-@pytest.mark.parametrize(
-    "call", [c for c in CALLS if c.name.startswith(("attention", "border"))], ids=str
-)
+@pytest.mark.parametrize("call", CALLS, ids=str)
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
 def test_strict_promotion_rules_change_nothing(call, backend):
     operands = [x.astype(jnp.bfloat16) for x in call.operands(1)]

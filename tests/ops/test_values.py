@@ -5,7 +5,7 @@ import pytest
 from hypothesis import strategies as st
 
 from jax_devops.backend import ascend_limits
-from tests.devices import DEVICES, is_spare, is_spare_emulator, on
+from tests.devices import DEVICES, LEADERS, is_spare, is_spare_emulator, on
 from tests.ops import harness
 from tests.table.dtypes import FLOATS
 
@@ -42,6 +42,12 @@ CASES = [
 @on(DEVICES, "op dtype tier", CASES, is_slow, is_needless)
 def test_values(device, op, dtype, tier):
     harness.check_values(device, op, dtype, op.samples(tier, dtype))
+
+
+@on([device for device in LEADERS if device.backend == "cpu"], "op", harness.EVERY_OP)
+def test_the_samples_of_check(device, op):
+    """That command has only the plain definition to compare with."""
+    harness.check_values(device, op, "float32", tuple(op.info.small))
 
 
 @on([device for device in DEVICES if device.backend == "ascend"], "op", harness.EVERY_OP)

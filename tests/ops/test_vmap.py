@@ -25,11 +25,11 @@ def subsets(names, complete):
 
 def mappings(sample, complete):
     """Tuples with an entry per vmap, outermost first: the (operand, axis) pairs that it maps."""
-    names = list(sample.tensors)
+    names = list(sample.operands)
     axes = itertools.cycle([0, -1, 1])
 
     def level(chosen):
-        return tuple((name, next(axes) if sample.tensors[name].shape else 0) for name in chosen)
+        return tuple((name, next(axes) if sample.operands[name].shape else 0) for name in chosen)
 
     nested = [(names[:1], names[1:] or names), (names[1:] or names, names)]
     return [(level(chosen),) for chosen in subsets(names, complete)] + [
@@ -39,19 +39,19 @@ def mappings(sample, complete):
 
 def mapped(function, sample, mapping):
     for level in reversed(mapping):
-        function = jax.vmap(function, (dict.fromkeys(sample.tensors) | dict(level),))
+        function = jax.vmap(function, (dict.fromkeys(sample.operands) | dict(level),))
     return function
 
 
 def example(sample, mapping, index):
     """The operands at `index`. Each varies only along the vmaps that map it."""
     operands = {}
-    for name in sample.tensors:
+    for name in sample.operands:
         position = [
             i if name in dict(level) else 0 for i, level in zip(index, mapping, strict=True)
         ]
         seed = int(np.ravel_multi_index(position, SIZES[: len(mapping)]))
-        operands[name] = sample.operands("float32", seed)[name]
+        operands[name] = sample.arrays("float32", seed)[name]
     return operands
 
 
@@ -79,7 +79,7 @@ def cases(op, complete):
 @functools.cache
 def expected(op, sample, mapping):
     indices = np.ndindex(SIZES[: len(mapping)])
-    return {i: Expected(op, example(sample, mapping, i), sample.params) for i in indices}
+    return {i: Expected(op, sample, example(sample, mapping, i)) for i in indices}
 
 
 def check_values(device, op, complete):
@@ -111,7 +111,7 @@ def test_vmap(device, op):
 @on(
     [device for device in LEADERS if device.backend == "cpu"],
     "op",
-    [(op,) for op in OPS.values() if len(op.typical[0].tensors) > 2],
+    [(op,) for op in OPS.values() if len(op.typical[0].operands) > 2],
 )
 def test_vmap_over_every_subset(device, op):
     check_values(device, op, complete=True)

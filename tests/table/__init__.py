@@ -1,36 +1,15 @@
-"""One record per op. A record added to OPS gets every generic suite in tests/ops."""
+"""What the tests know of each op beyond its record. Every module here is found by itself."""
 
-from tests.table.attention import ATTENTION
-from tests.table.batch_norm import BATCH_NORM
-from tests.table.border import BORDER_ALIGN, BORDER_SAMPLE
-from tests.table.cast import CAST
-from tests.table.concat import CONCAT
-from tests.table.conv import CONV
-from tests.table.cross import CROSS
-from tests.table.elementwise import CELU, LEAKY_RELU, RELU
-from tests.table.gemm import GEMM
-from tests.table.im2col import COL2IM, IM2COL
-from tests.table.round import ROUND
-from tests.table.softmax import SOFTMAX
+import importlib
+import pkgutil
 
-OPS = {
-    op.name: op
-    for op in (
-        RELU,
-        LEAKY_RELU,
-        CELU,
-        SOFTMAX,
-        CAST,
-        ROUND,
-        CROSS,
-        CONCAT,
-        BATCH_NORM,
-        GEMM,
-        CONV,
-        ATTENTION,
-        IM2COL,
-        COL2IM,
-        BORDER_SAMPLE,
-        BORDER_ALIGN,
-    )
+from jax_devops.core.registry import REGISTRY
+from tests.table.records import OpTests
+
+_found = {
+    value.name: value
+    for module in pkgutil.iter_modules(__path__, f"{__name__}.")
+    for value in vars(importlib.import_module(module.name)).values()
+    if isinstance(value, OpTests)
 }
+OPS = {name: _found[name] for name in REGISTRY if name in _found}

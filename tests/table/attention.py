@@ -1,10 +1,10 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from tests.table.dtypes import FLOATS
-from tests.table.records import Bad, Op, Sample, sum_slack
+from jax_devops.core.operands import Operand, given, indices, normal
+from jax_devops.core.samples import Sample
+from tests.table.records import Bad, OpTests, sum_slack
 from tests.table.strategies import broadcastable, shapes, sizes
-from tests.table.tensors import given, indices, normal
 
 
 def weigh(
@@ -94,17 +94,18 @@ def samples(draw):
     return heads(batch, queries, keys, draw(sizes(40)), draw(sizes(40)), **rest)
 
 
+# A row that sees only one key would have no gradient but in v.
+FEW_HIDDEN = Operand((3, 4), lambda rng, *_: np.arange(4) != rng.integers(0, 4, (3, 1))).of("bool")
 SMALL = arguments((2,), 3, 5, 4)
 LATE_START = np.arange(150) >= np.array([[140], [0], [150]])
 
-ATTENTION = Op(
+ATTENTION = OpTests(
     "attention",
-    FLOATS,
-    attention,
-    slack,
+    reference=attention,
+    slack=slack,
     typical=[
         Sample(
-            **arguments((), 3, 4, 2, bias=normal(3, 4), mask=mask(3, 4), causal=True),
+            **arguments((), 3, 4, 2, bias=normal(3, 4), mask=FEW_HIDDEN, causal=True),
             q_offset=indices(low=1, high=2),
             kv_length=indices(low=3, high=4),
         ),

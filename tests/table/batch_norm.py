@@ -1,10 +1,10 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from tests.table.dtypes import FLOATS
-from tests.table.records import Bad, Op, Sample
+from jax_devops.core.operands import Operand, normal, uniform
+from jax_devops.core.samples import Sample
+from tests.table.records import Bad, OpTests
 from tests.table.strategies import axes, shapes
-from tests.table.tensors import Tensor, normal, uniform
 
 
 def batch_norm(x, scale, bias, mean, var, epsilon=1e-5, axis=1):
@@ -23,7 +23,7 @@ def arguments(*shape, wide=False, **changes):
     vectors = {name: normal(channels) for name in ("scale", "bias", "mean")}
     vectors["var"] = uniform(channels, low=0.2, high=3)
     if wide:
-        vectors = {name: Tensor.wide(vector) for name, vector in vectors.items()}
+        vectors = {name: Operand.wide(vector) for name, vector in vectors.items()}
     return {"x": normal(*shape), **vectors, **changes}
 
 
@@ -37,11 +37,10 @@ def samples(draw):
     return sample(*shape, axis=draw(axes(len(shape))), wide=draw(st.booleans()))
 
 
-BATCH_NORM = Op(
+BATCH_NORM = OpTests(
     "batch_norm",
-    FLOATS,
-    batch_norm,
-    slack,
+    reference=batch_norm,
+    slack=slack,
     typical=[sample(2, 3, 1, 2)],
     core=[
         sample(5, 7),

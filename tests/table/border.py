@@ -3,10 +3,10 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from tests.table.dtypes import FLOATS
-from tests.table.records import Bad, Op, Sample
+from jax_devops.core.operands import Operand, given, normal
+from jax_devops.core.samples import Sample
+from tests.table.records import Bad, OpTests
 from tests.table.strategies import pairs, sizes
-from tests.table.tensors import Tensor, given, normal
 
 
 def bilinear(image, x, y):
@@ -51,7 +51,7 @@ def boxes_within(batch, count, height, width):
     def fill(rng, shape, _):
         return rng.uniform(-0.9, np.array([width, height] * 2) - 0.2, shape)
 
-    return Tensor((batch, count, 4), fill)
+    return Operand((batch, count, 4), fill)
 
 
 # For an image 5 high and 6 wide, with 7 steps: no inner point falls on a line where samples jump.
@@ -78,11 +78,10 @@ def record(name, reference, order):
 
     small = {"features": image(1, 8, 5, 6), "boxes": normal(1, 3, 4), "pool_size": 2}
     corner = tuple(slice(None) if axis in "BC" else 0 for axis in order)
-    return Op(
+    return OpTests(
         name,
-        FLOATS,
-        reference,
-        slack,
+        reference=reference,
+        slack=slack,
         typical=[pooled(1, 4, 2, 3, 2, 2)],
         core=[
             pooled(2, 12, 5, 6, 7, 3, wide=True),
@@ -116,7 +115,6 @@ def record(name, reference, order):
             lambda batch, block, size, count, steps: pooled(batch, 4 * block, *size, count, steps),
             *(sizes(2), sizes(20), pairs(9), sizes(9), sizes(6)),
         ),
-        constants=["boxes"],
     )
 
 

@@ -1,10 +1,12 @@
 import numpy as np
 from hypothesis import strategies as st
 
+from jax_devops.core.operands import normal
+from jax_devops.core.samples import Sample
 from tests.table.dtypes import FLOATS, HALVES, INTEGERS, NEEDS_X64, REAL
-from tests.table.records import Bad, Op, Sample
+from tests.table.edges import extremes
+from tests.table.records import Bad, OpTests
 from tests.table.strategies import shapes
-from tests.table.tensors import extremes, normal
 
 
 def cast(x, dtype):
@@ -24,11 +26,9 @@ def through_float32(x, dtype):
     return cast(cast(x, "float32") if dtype in HALVES else x, dtype)
 
 
-CAST = Op(
+CAST = OpTests(
     "cast",
-    REAL,
-    cast,
-    slack=None,
+    reference=cast,
     typical=[
         Sample(x=normal(2, 5), dtype="float16", only=set(REAL) - {"float16", "float64"}),
         Sample(x=normal(2, 5), dtype="float64", only=["float16", "float64"]),

@@ -1,12 +1,12 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from tests.table.dtypes import FLOATS
+from jax_devops.core.operands import normal
+from jax_devops.core.samples import Sample
 from tests.table.elementwise import ACTIVATIONS
 from tests.table.im2col import pair, windows
-from tests.table.records import Bad, Op, Sample, sum_slack
+from tests.table.records import Bad, OpTests, sum_slack
 from tests.table.strategies import activations, pairs, sizes
-from tests.table.tensors import normal
 
 LAYOUTS = ("NCHW", "NHWC")
 
@@ -78,11 +78,10 @@ FUSED = {"bias": True, "residual": True}
 NON_FINITE = [[(0, 0, 0, 0), np.nan], [(0, -1, -1, -1), np.inf]]
 SMALL = {"x": normal(1, 4, 5, 5), "w": normal(6, 4, 3, 3)}
 
-CONV = Op(
+CONV = OpTests(
     "conv",
-    FLOATS,
-    conv,
-    slack,
+    reference=conv,
+    slack=slack,
     typical=[
         layer((1, 2, 3, 3), 2, 2, **FUSED, padding=((1, 0), (0, 0)), activation="gelu"),
         layer((2, 4, 3, 2), 2, (2, 1), "NHWC", **FUSED, stride=2, groups=2, activation="relu"),

@@ -1,10 +1,11 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from tests.table.dtypes import COMPLEX, FLOATS
-from tests.table.records import Bad, Op, Sample
+from jax_devops.core.operands import normal
+from jax_devops.core.samples import Sample
+from tests.table.dtypes import FLOATS
+from tests.table.records import Bad, OpTests
 from tests.table.strategies import axes, broadcastable, shapes
-from tests.table.tensors import normal
 
 
 def products(a, b, axis):
@@ -34,11 +35,10 @@ def samples(draw):
     return Sample(a=normal(*shape), b=normal(*draw(broadcastable(shape))), axis=axis)
 
 
-CROSS = Op(
+CROSS = OpTests(
     "cross",
-    (*FLOATS, "int8", "int16", "int32", "int64", "uint8", *COMPLEX),
-    cross,
-    slack,
+    reference=cross,
+    slack=slack,
     typical=[
         Sample(a=normal(2, 3), b=normal(2, 3)),
         Sample(a=normal(3, 2), b=normal(3, 1), axis=0),

@@ -3,10 +3,12 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from tests.table.dtypes import FLOATS, INTEGERS
-from tests.table.records import Bad, Op, Sample
+from jax_devops.core.operands import normal, uniform
+from jax_devops.core.samples import Sample
+from tests.table.dtypes import FLOATS
+from tests.table.edges import VECTOR_EDGES, extremes
+from tests.table.records import Bad, OpTests
 from tests.table.strategies import shapes
-from tests.table.tensors import VECTOR_EDGES, extremes, normal, uniform
 
 
 def relu(x):
@@ -38,11 +40,9 @@ EDGES = [Sample(x=normal(size)) for size in VECTOR_EDGES]
 LARGE = [Sample(x=normal(3, 100_003))]
 alphas = st.sampled_from([0.3, 1.0, 2.5, -0.7])
 
-RELU = Op(
+RELU = OpTests(
     "relu",
-    (*FLOATS, *INTEGERS),
-    relu,
-    slack=None,
+    reference=relu,
     typical=[Sample(x=normal(2, 5))],
     core=ANY_SHAPE,
     edges=EDGES,
@@ -55,10 +55,9 @@ RELU = Op(
     strategy=shapes().map(lambda shape: Sample(x=normal(*shape))),
 )
 
-LEAKY_RELU = Op(
+LEAKY_RELU = OpTests(
     "leaky_relu",
-    FLOATS,
-    leaky_relu,
+    reference=leaky_relu,
     slack=lambda x, alpha=0.01: 2 * np.abs(leaky_relu(x, alpha)),
     typical=[Sample(x=normal(2, 5), alpha=0.2)],
     core=[*ANY_SHAPE, *(Sample(x=extremes(131), alpha=alpha) for alpha in (0.0, -0.5, 3))],
@@ -71,11 +70,10 @@ LEAKY_RELU = Op(
     strategy=st.builds(lambda shape, a: Sample(x=normal(*shape), alpha=a), shapes(), alphas),
 )
 
-CELU = Op(
+CELU = OpTests(
     "celu",
-    FLOATS,
-    celu,
-    celu_slack,
+    reference=celu,
+    slack=celu_slack,
     typical=[Sample(x=normal(2, 5), alpha=1.5)],
     core=[
         *ANY_SHAPE,

@@ -3,29 +3,34 @@
 import jax.numpy as jnp
 import numpy as np
 
-from tests.table.dtypes import HALVES, compute_dtype, eps, is_inexact, widen
+from jax_devops.core.compare import bound
+from jax_devops.core.dtypes import compute_dtype
+from tests.table.dtypes import HALVES, is_inexact, widen
 
 
 class Expected:
     """What `op` must give for these operands, and how closely."""
 
-    def __init__(self, op, operands, params):
-        self.value = op.evaluate(op.reference, operands, params)
-        self.other = op.evaluate(op.also_right, operands, params) if op.also_right else self.value
-        self.dtype = next(iter(operands.values())).dtype if op.slack else self.value.dtype
+    def __init__(self, op, sample, arrays):
+        def evaluate(function):
+            return op.evaluate(function, sample, arrays)
+
+        self.value = evaluate(op.reference)
+        self.other = evaluate(op.also_right) if op.also_right else self.value
+        self.dtype = next(iter(arrays.values())).dtype if op.slack else self.value.dtype
         self.signed_zeros = op.keeps_sign_of_zero
         self.bound = 0.0
         if op.slack and is_inexact(self.dtype):
-            compute = compute_dtype(self.dtype)
-            limits = jnp.finfo(self.dtype)
-            self.bound = (
-                eps(compute) * op.evaluate(op.slack, operands, params)
-                + eps(self.dtype) / 2 * np.abs(self.value)
-                + float(limits.smallest_subnormal)
-                + float(jnp.finfo(compute).tiny)
+            rounding, slack, narrow_slack = np.abs(self.value) / 2, evaluate(op.slack), 0
+            if self.dtype.name in HALVES:
+                narrow_slack = rounding + (evaluate(op.narrow_slack) if op.narrow_slack else 0)
+            else:
+                slack = slack + rounding
+            underflow = (
+                jnp.finfo(self.dtype).smallest_subnormal,
+                jnp.finfo(compute_dtype(self.dtype)).tiny,
             )
-            if op.narrow_slack and self.dtype.name in HALVES:
-                self.bound += eps(self.dtype) * op.evaluate(op.narrow_slack, operands, params)
+            self.bound = bound(self.dtype, slack, narrow_slack) + sum(map(float, underflow))
 
     def mismatch(self, result):
         """Says what is wrong with `result`, or returns None."""

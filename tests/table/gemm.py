@@ -3,11 +3,11 @@ import itertools
 import numpy as np
 from hypothesis import strategies as st
 
-from tests.table.dtypes import FLOATS
+from jax_devops.core.operands import normal
+from jax_devops.core.samples import Sample
 from tests.table.elementwise import ACTIVATIONS
-from tests.table.records import Bad, Op, Sample, sum_slack
+from tests.table.records import Bad, OpTests, sum_slack
 from tests.table.strategies import activations, broadcastable, shapes, sizes
-from tests.table.tensors import normal
 
 
 def gemm(a, b, c=None, alpha=1.0, beta=1.0, trans_a=False, trans_b=False, activation=None):
@@ -45,11 +45,10 @@ TILE_EDGES = [
 ]
 SKINNY = [(1, 67, 131), (2, 130, 65), (4, 64, 256), (131, 67, 1), (70, 33, 3), (1, 1031, 1)]
 
-GEMM = Op(
+GEMM = OpTests(
     "gemm",
-    FLOATS,
-    gemm,
-    slack,
+    reference=gemm,
+    slack=slack,
     typical=[
         product(2, 4, 3, c=normal(3), alpha=0.5, beta=-2.0, activation="gelu"),
         product(3, 2, 4, (2,), trans_a=True, trans_b=True, c=normal(3, 1), activation="relu"),

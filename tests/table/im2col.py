@@ -3,10 +3,11 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from tests.table.dtypes import ALL, FLOATS
-from tests.table.records import Bad, Op, Sample, sum_slack
+from jax_devops.core.operands import normal
+from jax_devops.core.samples import Sample
+from tests.table.edges import extremes
+from tests.table.records import Bad, OpTests, sum_slack
 from tests.table.strategies import pairs, sizes
-from tests.table.tensors import extremes, normal
 
 
 def pair(value):
@@ -104,11 +105,9 @@ def tiers(make, non_finite):
 IMAGE = normal(1, 2, 4, 4)
 COLUMNS = {"columns": normal(1, 8, 9), "output_size": (4, 4), "kernel_size": 2}
 
-IM2COL = Op(
+IM2COL = OpTests(
     "im2col",
-    ALL,
-    im2col,
-    slack=None,
+    reference=im2col,
     **tiers(unfold, Sample(x=extremes(1, 2, 8, 9), kernel_size=2, padding=1)),
     bad=[
         Bad(ValueError, "x", "4, 4", x=normal(4, 4), kernel_size=2),
@@ -125,11 +124,10 @@ IM2COL = Op(
     keeps_sign_of_zero=True,
 )
 
-COL2IM = Op(
+COL2IM = OpTests(
     "col2im",
-    FLOATS,
-    col2im,
-    col2im_slack,
+    reference=col2im,
+    slack=col2im_slack,
     **tiers(
         fold,
         Sample(**COLUMNS | {"columns": normal(8, 9).put([(0, 0), np.nan], [(7, 4), np.inf])}),

@@ -1,10 +1,13 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from tests.table.dtypes import FLOATS, compute_dtype
-from tests.table.records import Bad, Op, Sample
+from jax_devops.core.dtypes import compute_dtype
+from jax_devops.core.operands import given, normal
+from jax_devops.core.samples import Sample
+from tests.table.dtypes import FLOATS
+from tests.table.edges import VECTOR_EDGES, extremes
+from tests.table.records import Bad, OpTests
 from tests.table.strategies import shapes, sizes
-from tests.table.tensors import VECTOR_EDGES, extremes, given, normal
 
 
 def round_integers(x, decimals):
@@ -27,11 +30,9 @@ def reference(x, decimals=0, inplace=False):
     return np.where(np.isfinite(wide), rounded, wide).astype(x.dtype)
 
 
-ROUND = Op(
+ROUND = OpTests(
     "round",
-    (*FLOATS, "int32", "int64"),
-    reference,
-    slack=None,
+    reference=reference,
     typical=[Sample(x=normal(2, 5, scale=5), decimals=1)],
     core=[
         Sample(x=normal(scale=5)),

@@ -1,10 +1,11 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from tests.table.dtypes import FLOATS
-from tests.table.records import Bad, Op, Sample, sum_slack
+from jax_devops.core.operands import normal
+from jax_devops.core.samples import Sample
+from tests.table.edges import VECTOR_EDGES
+from tests.table.records import Bad, OpTests, sum_slack
 from tests.table.strategies import axes, shapes
-from tests.table.tensors import VECTOR_EDGES, normal
 
 
 def below_maximum(x, axis):
@@ -33,11 +34,10 @@ def samples(draw):
     return Sample(x=normal(*shape, scale=3), axis=draw(axes(len(shape))))
 
 
-SOFTMAX = Op(
+SOFTMAX = OpTests(
     "softmax",
-    FLOATS,
-    softmax,
-    slack,
+    reference=softmax,
+    slack=slack,
     typical=[Sample(x=normal(2, 5)), Sample(x=normal(2, 4, 3), axis=1)],
     core=[
         Sample(x=normal(70)),

@@ -11,7 +11,8 @@ import pytest
 import jax_devops as jd
 from jax_devops.backend.cpu import CPU
 from jax_devops.core import lowering
-from tests.calls import CALLS
+from jax_devops.core.registry import REGISTRY
+from tests.calls import assert_all_close, calls_on
 from tests.process import python
 
 X = np.linspace(-1, 1, 6, dtype=np.float32).reshape(2, 3)
@@ -50,20 +51,12 @@ def test_the_backward_pass_keeps_a_choice_made_inside_the_function():
 
 @pytest.mark.parametrize("backend, platform", [("cpu", "cpu"), ("hip", "rocm"), ("cuda", "cuda")])
 def test_lowering_reaches_every_target_with_no_device(backend, platform):
-    with jd.use_backend(backend):
-        found = set().union(
-            *(targets(call.with_gradients, *call.operands(2), platform=platform) for call in CALLS)
-        )
-    gradients = [
-        "softmax",
-        "conv_input",
-        "conv_weight",
-        "attention",
-        "border_sample",
-        "border_align",
-    ]
-    ops = [call.name for call in CALLS] + [f"{name}_grad" for name in gradients]
-    assert found == {f"{backend}_{op}" for op in ops}
+    for call in calls_on(backend):
+        with jd.use_backend(backend):
+            found = targets(call.with_gradients, *call.operands(2), platform=platform)
+        own = {f"{backend}_{name}" for name in (call.name, *call.sample.info.gradient_targets)}
+        # The reverse pass may also call another op, as im2col's does.
+        assert own <= found <= own | {f"{backend}_{name}" for name in REGISTRY}
 
 
 @pytest.mark.parametrize("platform, expected", [("rocm", {"hip_relu"}), ("tpu", set())])
@@ -127,7 +120,7 @@ def test_a_derivative_with_no_kernel_uses_plain_jax(refusing):
     refusing.add("softmax_grad")
     with warnings.catch_warnings(action="error"):
         found = jax.grad(lambda x: jd.softmax(x, backend="cpu")[0, 0])(X)
-    np.testing.assert_allclose(found, jax.grad(lambda x: jax.nn.softmax(x)[0, 0])(X), atol=1e-6)
+    assert_all_close(found, jax.grad(lambda x: jax.nn.softmax(x)[0, 0])(X))
 
 
 @pytest.mark.parametrize("backend", ["cpu", "xla"])

@@ -1,5 +1,7 @@
 """jax.export and the persistent compilation cache."""
 
+import dataclasses
+
 import jax
 import pytest
 from jax import export
@@ -7,28 +9,26 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_devops as jd
-from tests.calls import CALLS, B, assert_all_close
+from tests.calls import CALLS, assert_all_close
 from tests.process import python
 
 GEMM = next(call for call in CALLS if call.name == "gemm")
 
 
+@pytest.mark.filterwarnings("ignore:.*no kernel for this op")
 @pytest.mark.parametrize("call", CALLS, ids=str)
 def test_symbolic_batch_with_gradients_for_several_platforms(call):
     (batch,) = export.symbolic_shape("batch")
-    types = [
-        jax.ShapeDtypeStruct([batch if n == B else n for n in shape], "float32")
-        for shape in call.shapes
-    ]
+    types = call.sample.with_batch(batch).types().values()
     exporter = export.export(
         jax.jit(call.function),
         platforms=("cpu", "rocm", "cuda", "tpu"),
         disabled_checks=jd.export_checks(),
     )
     loaded = export.deserialize(exporter(*types).serialize(vjp_order=1))
-    for backend in ("cpu", "hip"):
+    for backend in filter(call.runs_on, ("cpu", "hip")):
         assert f"@jax_devops_{backend}_{call.name}(" in loaded.mlir_module()
-    restored = type(call)(call.name, loaded.call, call.shapes)
+    restored = dataclasses.replace(call, function=loaded.call)
     for size in (1, 8):
         operands = call.operands(size)
         assert_all_close(jax.jit(restored.with_gradients)(*operands), call.expected(*operands))

@@ -1,5 +1,6 @@
 """Ops and their gradients on four devices: right, and with no gather where none is needed."""
 
+import dataclasses
 import functools
 import re
 
@@ -12,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_devops as jd
 from jax_devops.core import sharding
-from tests.calls import CALLS, Call, assert_all_close
+from tests.calls import CALLS, assert_all_close, program_of
 
 BY_NAME = {call.name: call for call in CALLS}
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -82,12 +83,9 @@ def test_shard_map_sums_the_gradients_of_shared_weights(call):
     assert_local(program)
 
 
-@pytest.mark.parametrize(
-    "name", ["cross", "batch_norm", "gemm", "conv", "attention", "im2col", "border_align"]
-)
+@each_call
 @pytest.mark.parametrize("how", ["explicit", "shard_map"])
-def test_the_plain_definitions_shard_too(name, how):
-    call = BY_NAME[name]
+def test_the_plain_definitions_shard_too(call, how):
     operands, specs, function = call.operands(8), batch_specs(call), call.with_gradients
     if how == "shard_map":
         function = jax.shard_map(function, in_specs=specs, out_specs=(P("x"), *specs))
@@ -120,17 +118,16 @@ def test_uneven_shards(call):
 @each_kind
 def test_second_derivatives(name, kind):
     call = BY_NAME[name]
-    second = Call(name, lambda *xs: call.with_gradients(*xs)[1], call.shapes)
+    second = dataclasses.replace(call, function=lambda *xs: call.with_gradients(*xs)[1])
     operands = call.operands(8)
     found, _ = run(second.with_gradients, mesh_of(kind), operands, batch_specs(call))
-    for ours, plain in zip(found, second.expected(*operands), strict=True):
-        np.testing.assert_allclose(ours, plain, atol=2e-5 * np.abs(plain).max())
+    assert_all_close(found, second.expected(*operands))
 
 
 @each_kind
 def test_vmap_over_a_sharded_axis_with_shared_weights(kind):
     layer = jax.vmap(lambda x, w: jd.conv(x, w, padding=1), (0, None))
-    call = Call("vmap", layer, (("batch", 3, 4, 4), (2, 3, 3, 3)))
+    call = program_of("vmap", layer, (("batch", 3, 4, 4), (2, 3, 3, 3)))
     operands = call.operands(8)
     found, program = run(call.with_gradients, mesh_of(kind), operands, batch_specs(call))
     assert_all_close(found, call.expected(*operands))
@@ -150,7 +147,7 @@ def test_sharded_heads(kind, key_heads, layout):
         return jd.nn.dot_product_attention(q, k, v, is_causal=True)
 
     keys = (*arrange(2, key_heads, 5), 8)
-    call = Call("heads", attend, ((*arrange(2, 4, 5), 8), keys, keys))
+    call = program_of("heads", attend, ((*arrange(2, 4, 5), 8), keys, keys))
     key_spec = P(*arrange("x", "y" if key_heads > 1 else None, None))
     operands, specs = call.operands(2), (P(*arrange("x", "y", None)), key_spec, key_spec)
     found, program = run(call.with_gradients, mesh_of(kind, kind), operands, specs)
@@ -185,7 +182,7 @@ def test_tensor_parallel_weights(kind):
             activation="relu",
         )
 
-    call = Call("mlp", block, ((4, 6), (6, 8), (8,), (8, 6), (6,)))
+    call = program_of("mlp", block, ((4, 6), (6, 8), (8,), (8, 6), (6,)))
     operands, specs = call.operands(4), (P("x"), P(None, "y"), P("y"), P("y"), P())
     found, program = run(call.with_gradients, mesh_of(kind, kind), operands, specs)
     assert_all_close(found, call.expected(*operands))
@@ -194,7 +191,7 @@ def test_tensor_parallel_weights(kind):
 
 @pytest.mark.parametrize("kinds", [(AUTO, AUTO), (EXPLICIT, EXPLICIT), (EXPLICIT, AUTO)], ids=str)
 def test_weights_sharded_on_the_batch_axis_of_the_mesh(kinds):
-    call = Call("fsdp", jd.gemm, ((4, 6), (6, 8)))
+    call = program_of("fsdp", jd.gemm, ((4, 6), (6, 8)))
     operands = call.operands(4)
     found, _ = run(call.with_gradients, mesh_of(*kinds), operands, (P("x"), P("x", "y")))
     assert_all_close(found, call.expected(*operands))
@@ -203,8 +200,8 @@ def test_weights_sharded_on_the_batch_axis_of_the_mesh(kinds):
 @pytest.mark.parametrize(
     "call",
     [
-        Call("gemm", jd.gemm, ((4, 8), (8, 4), (4,))),
-        Call("batch_norm", lambda x, v: jd.batch_norm(x, v, v, v, 1 + v**2), ((4, 8), (8,))),
+        program_of("gemm", jd.gemm, ((4, 8), (8, 4), (4,))),
+        program_of("batch_norm", lambda x, v: jd.batch_norm(x, v, v, v, 1 + v**2), ((4, 8), (8,))),
     ],
     ids=str,
 )
@@ -218,13 +215,13 @@ def test_gradients_of_vectors_sharded_on_the_batch_axis_of_the_mesh(call):
 WHOLE = pytest.mark.parametrize(
     "call, spec",
     [
-        (Call("softmax", jd.softmax, ((2, 8),)), P(None, "x")),
-        (Call("concat", lambda x: jd.concat([x, x]), ((8, 2),)), P("x")),
+        (program_of("softmax", jd.softmax, ((2, 8),)), P(None, "x")),
+        (program_of("concat", lambda x: jd.concat([x, x]), ((8, 2),)), P("x")),
         (
-            Call("conv", lambda x: jd.conv(x, jnp.ones((2, 1, 3, 3))), ((1, 1, 8, 4),)),
+            program_of("conv", lambda x: jd.conv(x, jnp.ones((2, 1, 3, 3))), ((1, 1, 8, 4),)),
             P(None, None, "x"),
         ),
-        (Call("attention", lambda x: jd.attention(x, x, x, causal=True), ((8, 4),)), P("x")),
+        (program_of("attention", lambda x: jd.attention(x, x, x, causal=True), ((8, 4),)), P("x")),
     ],
     ids=str,
 )
