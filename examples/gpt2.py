@@ -1,7 +1,7 @@
 """GPT-2 for one sequence with a key-value cache, on jax_devops or on plain JAX."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,12 @@ def _our_attention(q: Array, k: Array, v: Array, position: Array) -> Array:
 
 
 def _plain_linear(
-    x: Array, w: Array, bias: Any = 0, *, trans_b: bool = False, activation: str | None = None
+    x: Array,
+    w: Array,
+    bias: Any = 0,
+    *,
+    trans_b: bool = False,
+    activation: Literal["gelu"] | None = None,
 ) -> Array:
     y = jnp.tensordot(x, w, (-1, int(trans_b)), precision="highest") + bias
     return jax.nn.gelu(y) if activation else y

@@ -4,7 +4,7 @@ from jax_devops import _jaxlib_check  # noqa: F401
 
 # isort: off
 from jax_devops.backend.base import BackendError
-from jax_devops.backend.choice import backends, use_backend
+from jax_devops.backend.choice import BackendName, backends, use_backend
 from jax_devops.backend.targets import export_checks
 
 # Importing an op registers it. `jax-devops check` and `bench` list them in this order.
@@ -27,6 +27,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BackendError",
+    "BackendName",
     "attention",
     "backends",
     "batch_norm",

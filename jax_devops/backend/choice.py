@@ -3,7 +3,7 @@
 import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 
@@ -12,6 +12,7 @@ from jax_devops.backend.base import XLA, Backend
 from jax_devops.backend.cpu import CPU
 from jax_devops.backend.gpu import CUDA, HIP
 
+BackendName = Literal["cpu", "hip", "cuda", "ascend", "xla"]
 BACKENDS = {backend.name: backend for backend in (CPU, HIP, CUDA, ASCEND, XLA)}
 
 # Part of the key of JAX's caches, so that a jitted function is traced again when it changes.
@@ -76,11 +77,11 @@ def choose(op: str, argument: Any) -> Choice:
     return Choice(None)
 
 
-def use_backend(name: str) -> AbstractContextManager[None]:
+def use_backend(name: BackendName) -> AbstractContextManager[None]:
     """Within the `with` block and this thread, ops that name no back end run on `name`."""
     return _context(_find(name, "use_backend: name").name)
 
 
-def backends() -> dict[str, Status]:
+def backends() -> dict[BackendName, Status]:
     """Maps the name of each back end to whether it can run here and, if not, why."""
-    return {name: Status(backend.unavailable()) for name, backend in BACKENDS.items()}
+    return {name: Status(BACKENDS[name].unavailable()) for name in get_args(BackendName)}

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_devops.backend.choice import BackendName
 from jax_devops.core import derivatives
 from jax_devops.core.checks import Checks
 from jax_devops.core.dtypes import FLOAT_NAMES, FLOATS, INTEGER_NAMES, among, compute_dtype, widen
@@ -60,7 +61,7 @@ def _celu_jvp(
     return widen(tangents[0]) * jnp.exp(jnp.where(x > 0, 0, x) / float(alpha))
 
 
-def relu(x: ArrayLike, *, backend: str | None = None) -> Array:
+def relu(x: ArrayLike, *, backend: BackendName | None = None) -> Array:
     """`max(x, 0)` for floats and integers of any shape. NaN stays NaN; the derivative at 0 is 0.
 
     >>> jd.relu(jnp.array([-1.0, 2.0])).tolist()
@@ -70,7 +71,7 @@ def relu(x: ArrayLike, *, backend: str | None = None) -> Array:
     return relu_op(*check.arrays(RELU.dtypes, x=x), backend=check.backend(backend))
 
 
-def leaky_relu(x: ArrayLike, alpha: float = 0.01, *, backend: str | None = None) -> Array:
+def leaky_relu(x: ArrayLike, alpha: float = 0.01, *, backend: BackendName | None = None) -> Array:
     """`x if x >= 0 else alpha * x` for floats of any shape, and any `alpha`.
 
     >>> jd.leaky_relu(jnp.array([-2.0, 2.0]), 0.5).tolist()
@@ -84,7 +85,7 @@ def leaky_relu(x: ArrayLike, alpha: float = 0.01, *, backend: str | None = None)
     )
 
 
-def celu(x: ArrayLike, alpha: float = 1.0, *, backend: str | None = None) -> Array:
+def celu(x: ArrayLike, alpha: float = 1.0, *, backend: BackendName | None = None) -> Array:
     """`max(0, x) + min(0, alpha * expm1(x / alpha))` for floats of any shape.
 
     `alpha` may be negative. It must be finite and not 0 in float32, or in float64 for such an `x`.

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_devops.backend.choice import Choice
+from jax_devops.backend.choice import BackendName, Choice
 from jax_devops.core.arrays import staged, with_rank
 from jax_devops.core.checks import Checks, Real, Shape
 from jax_devops.core.dtypes import BOOL, FLOATS, INTEGERS, compute_dtype, widen
@@ -180,7 +180,7 @@ def attention(
     grouped: bool = False,
     q_offset: ArrayLike = 0,
     kv_length: ArrayLike | None = None,
-    backend: str | None = None,
+    backend: BackendName | None = None,
 ) -> Array:
     """`softmax(scale * q @ k.T + bias) @ v`, with no `Sq x Sk` array in memory.
 

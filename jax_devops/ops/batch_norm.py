@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_devops.backend.choice import Choice
+from jax_devops.backend.choice import BackendName, Choice
 from jax_devops.core import derivatives
 from jax_devops.core.arrays import staged
 from jax_devops.core.checks import Checks
@@ -54,7 +54,7 @@ def batch_norm(
     *,
     epsilon: float = 1e-5,
     axis: int | None = None,
-    backend: str | None = None,
+    backend: BackendName | None = None,
 ) -> Array:
     """`(x - mean) * scale / sqrt(var + epsilon) + bias`, with four `[C]` vectors along `axis`.
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_devops.backend.choice import Choice
+from jax_devops.backend.choice import BackendName, Choice
 from jax_devops.core import derivatives
 from jax_devops.core.arrays import apply_transposed, per_example, staged
 from jax_devops.core.checks import Checks, Shape
@@ -190,7 +190,7 @@ def _checked(
 
 
 def border_sample(
-    features: ArrayLike, boxes: ArrayLike, pool_size: int, *, backend: str | None = None
+    features: ArrayLike, boxes: ArrayLike, pool_size: int, *, backend: BackendName | None = None
 ) -> Array:
     """Samples float `[B, H, W, C]` along the sides of boxes, to `[B, R, pool_size + 1, C]`.
 
@@ -208,7 +208,7 @@ def border_sample(
 
 
 def border_align(
-    features: ArrayLike, boxes: ArrayLike, pool_size: int, *, backend: str | None = None
+    features: ArrayLike, boxes: ArrayLike, pool_size: int, *, backend: BackendName | None = None
 ) -> Array:
     """The maximum of `border_sample` along each side: float `[B, C, H, W]` to `[B, C / 4, R, 4]`.
 

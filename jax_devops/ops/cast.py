@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_devops.backend.choice import BackendName
 from jax_devops.core import derivatives
 from jax_devops.core.checks import Checks
 from jax_devops.core.derivatives import Tangent
@@ -66,7 +67,7 @@ def _target_dtype(check: Checks, dtype: Any) -> np.dtype:
     return given
 
 
-def cast(x: ArrayLike, dtype: DTypeLike, *, backend: str | None = None) -> Array:
+def cast(x: ArrayLike, dtype: DTypeLike, *, backend: BackendName | None = None) -> Array:
     """Converts between floats, integers and bool, as `jax.lax.convert_element_type` does.
 
     Floats truncate toward 0 and saturate, NaN becomes 0, integers wrap, and floats narrow to the

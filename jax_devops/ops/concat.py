@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jax_devops.backend.choice import BackendName
 from jax_devops.core import derivatives
 from jax_devops.core.checks import Checks
 from jax_devops.core.derivatives import Tangent, is_linear
@@ -59,7 +60,9 @@ def _transpose(ct: Array, *parts: Any, axis: int, **_: Any) -> Sequence[Tangent]
     )
 
 
-def concat(arrays: Sequence[ArrayLike], axis: int = 0, *, backend: str | None = None) -> Array:
+def concat(
+    arrays: Sequence[ArrayLike], axis: int = 0, *, backend: BackendName | None = None
+) -> Array:
     """Joins a list or tuple of arrays of any one dtype, whose shapes are equal but on `axis`.
 
     >>> jd.concat([jnp.array([1, 2]), jnp.array([3])]).tolist()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.lax import conv_general_dilated
 from jax.typing import ArrayLike
 
-from jax_devops.backend.choice import Choice
+from jax_devops.backend.choice import BackendName, Choice
 from jax_devops.core import derivatives
 from jax_devops.core.arrays import (
     apply_transposed,
@@ -35,7 +35,7 @@ from jax_devops.core.registry import OpInfo
 from jax_devops.core.samples import Sample, describe, in_bfloat16
 from jax_devops.core.signature import Labels, Signature, batch_labels, with_label
 from jax_devops.ops import epilogue
-from jax_devops.ops.window import Padding, Pair, Window, check_window
+from jax_devops.ops.window import Layout, Padding, Pair, Window, check_window
 
 
 class Geometry(NamedTuple):
@@ -284,10 +284,10 @@ def conv(
     padding: Padding = 0,
     dilation: Pair = 1,
     groups: int = 1,
-    layout: str = "NCHW",
+    layout: Layout = "NCHW",
     residual: ArrayLike | None = None,
-    activation: str | None = None,
-    backend: str | None = None,
+    activation: epilogue.Activation | None = None,
+    backend: BackendName | None = None,
 ) -> Array:
     """2-D cross-correlation of floats, then `activation(y + bias + residual)`.
 
@@ -310,7 +310,7 @@ def conv(
     addends = dict(zip(given, rest, strict=True))
     check.rank("x", x, 3, 4)
     check.rank("w", w, 4)
-    channels_last = check.one_of("layout", layout, ("NCHW", "NHWC")) == "NHWC"
+    channels_last = check.one_of("layout", layout, get_args(Layout)) == "NHWC"
     if channels_last:
         image, channels, kernel, per_group, filters = (
             x.shape[-3:-1],

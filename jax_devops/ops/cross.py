@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_devops.backend.choice import Choice
+from jax_devops.backend.choice import BackendName, Choice
 from jax_devops.core import derivatives
 from jax_devops.core.arrays import staged, with_rank
 from jax_devops.core.checks import Checks
@@ -53,7 +53,9 @@ def _cross(a: Array, b: Array, *, axis: int, backend: Choice) -> Array:
     return cross_op(with_rank(a, rank), with_rank(b, rank), axis=axis, backend=backend)
 
 
-def cross(a: ArrayLike, b: ArrayLike, axis: int = -1, *, backend: str | None = None) -> Array:
+def cross(
+    a: ArrayLike, b: ArrayLike, axis: int = -1, *, backend: BackendName | None = None
+) -> Array:
     """The cross product along `axis`, which counts the axes of `a`.
 
     `a` and `b` broadcast, have rank 8 at most, and size 3 on `axis` after broadcasting. They are

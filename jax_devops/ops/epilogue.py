@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,9 @@ from jax_devops.core.derivatives import Tangent
 from jax_devops.core.dtypes import widen
 from jax_devops.core.op import Op
 
+Activation = Literal["relu", "gelu"]
 # The index of each is its value in the FFI attribute.
-ACTIVATIONS = (None, "relu", "gelu")
+ACTIVATIONS = (None, *get_args(Activation))
 # Beyond this, gelu is 0 or x even in float64. Its formula would give NaN where float16 overflowed.
 _GELU_FLAT = 30
 

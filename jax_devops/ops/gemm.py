@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_devops.backend.choice import Choice
+from jax_devops.backend.choice import BackendName, Choice
 from jax_devops.core import derivatives
 from jax_devops.core.arrays import merge_axes, shared_axes, staged, with_rank
 from jax_devops.core.checks import Checks
@@ -186,8 +186,8 @@ def gemm(
     beta: float = 1.0,
     trans_a: bool = False,
     trans_b: bool = False,
-    activation: str | None = None,
-    backend: str | None = None,
+    activation: epilogue.Activation | None = None,
+    backend: BackendName | None = None,
 ) -> Array:
     """`activation(alpha * a @ b + beta * c)` for floats `[..., M, K]` and `[..., K, N]`.
 

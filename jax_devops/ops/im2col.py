@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jax_devops.backend.choice import BackendName
 from jax_devops.core import derivatives
 from jax_devops.core.arrays import apply_transposed
 from jax_devops.core.checks import Checks, Shape
@@ -96,7 +97,7 @@ def im2col(
     stride: Pair = 1,
     padding: Padding = 0,
     dilation: Pair = 1,
-    backend: str | None = None,
+    backend: BackendName | None = None,
 ) -> Array:
     """Copies each window of `[N, C, H, W]` into a column of `[N, C * kh * kw, oh * ow]`.
 
@@ -125,7 +126,7 @@ def col2im(
     stride: Pair = 1,
     padding: Padding = 0,
     dilation: Pair = 1,
-    backend: str | None = None,
+    backend: BackendName | None = None,
 ) -> Array:
     """The transpose of `im2col`: adds float `[N, C * kh * kw, oh * ow]` into `[N, C, H, W]`.
 

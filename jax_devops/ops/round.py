@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_devops.backend.choice import BackendName
 from jax_devops.core import derivatives
 from jax_devops.core.checks import Checks
 from jax_devops.core.dtypes import FLOAT_NAMES, FLOATS, among, widen
@@ -65,7 +66,7 @@ derivatives.linear_jvp(round_op)  # In no operand: the derivative is 0.
 
 
 def round(
-    x: ArrayLike, decimals: int = 0, *, inplace: bool = False, backend: str | None = None
+    x: ArrayLike, decimals: int = 0, *, inplace: bool = False, backend: BackendName | None = None
 ) -> Array:
     """Rounds floats, int32 or int64 to `decimals` places; ties go to even.
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_devops.backend.choice import BackendName
 from jax_devops.core import derivatives
 from jax_devops.core.checks import Checks
 from jax_devops.core.derivatives import Tangent
@@ -56,7 +57,7 @@ def _transpose(ct: Array, y: Array, _dy: Any, **params: Any) -> list[Tangent]:
     return [None, softmax_grad_op(y, ct, **params)]
 
 
-def softmax(x: ArrayLike, axis: int = -1, *, backend: str | None = None) -> Array:
+def softmax(x: ArrayLike, axis: int = -1, *, backend: BackendName | None = None) -> Array:
     """`exp(x) / sum(exp(x))` along `axis`, for floats of rank 1 or more.
 
     As in `jax.nn.softmax`, `-inf` gives 0, and a row of only `-inf`, or with `+inf` or NaN, gives

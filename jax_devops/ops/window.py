@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import numpy as np
@@ -12,7 +12,9 @@ from jax import lax
 from jax_devops.core.checks import Checks, Shape
 
 Pair = int | Sequence[int]
-Padding = int | str | Sequence[int] | Sequence[Sequence[int]]
+Layout = Literal["NCHW", "NHWC"]
+PaddingMode = Literal["SAME", "VALID"]
+Padding = int | PaddingMode | Sequence[int] | Sequence[Sequence[int]]
 
 
 class Window(NamedTuple):
@@ -40,7 +42,7 @@ def _padding(
     check: Checks, padding: Any, image: Shape, spans: Shape, stride: Shape
 ) -> tuple[int, ...]:
     if isinstance(padding, str):
-        mode = check.one_of("padding", padding, ("SAME", "VALID"))
+        mode = check.one_of("padding", padding, get_args(PaddingMode))
         padding = lax.padtype_to_pads(image, spans, stride, mode)
         known = not any(jax.export.is_symbolic_dim(n) for pads in padding for n in pads)
         check.require(known, "padding", f"not depend on the symbolic sizes {image}", repr(mode))
