@@ -12,13 +12,14 @@ namespace jax_devops::ops {
 // w [kh, kw, channels / groups, filters] and y [images, oh, ow, filters].
 // Buffers have batch axes before these, which broadcast. A batch axis along which the weights are
 // shared has already been folded into `images` where the strides allow it.
-// Attributes: groups, channels_last and those of a Window.
+// Attributes: groups, channels_last and those of a Window; optionally highest_precision.
 // A sum may be empty, as with no channels, and is then 0.
 struct ConvShape {
   Dtype dtype;
   int64_t images, channels, filters, groups;
   Window window;
   bool channels_last;
+  bool highest_precision;  // Each output must be summed from its own terms, as Winograd does not.
 };
 
 // (x, w[, bias][, residual]) -> (y). More attributes: activation, has_bias, has_residual.

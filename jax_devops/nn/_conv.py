@@ -48,6 +48,7 @@ def _convolve(
     pads: Sequence[Any],
     dilation: Sequence[int],
     groups: int,
+    precision: Any,
 ) -> Array:
     """Uses the layout that `x` is in, where it is in one of ours. One spatial axis is a row."""
     (n, c, *image), (o, i, *kernel), (out_n, out_c, *out_image) = numbers
@@ -64,6 +65,7 @@ def _convolve(
         dilation=[1] * missing + list(dilation),
         groups=groups,
         layout="NHWC" if last else "NCHW",
+        precision=precision,
     )
     order = (out_n, *out_image, out_c) if last else (out_n, out_c, *out_image)
     return lax.transpose(lax.squeeze(y, x_height * missing), np.argsort(order).tolist())
@@ -86,8 +88,8 @@ def conv_general_dilated(
     """`jax.lax.conv_general_dilated` on our kernels, for floats with one or two spatial axes.
 
     NCHW with OIHW and NHWC with HWIO need no copy; other layouts are transposed. Three spatial
-    axes, `lhs_dilation` and `batch_group_count` run the original. Every
-    `lax.Precision` is met, since the kernels never drop precision.
+    axes, `lhs_dilation` and `batch_group_count` run the original. `precision` is as in `jd.conv`:
+    `"highest"` rules out Winograd's method, and no value lowers precision.
 
     >>> x, w = jnp.ones((1, 3, 8, 8)), jnp.ones((4, 3, 3, 3))
     >>> jd.nn.conv_general_dilated(x, w, (2, 2), "SAME").shape
@@ -155,5 +157,5 @@ def conv_general_dilated(
             out_sharding,
         )
     x, w = (operand.astype(wanted) for operand in check.arrays(FLOATS, lhs=x, rhs=w))
-    y = _convolve(x, w, numbers, window_strides, pads, dilation, feature_group_count)
+    y = _convolve(x, w, numbers, window_strides, pads, dilation, feature_group_count, precision)
     return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)

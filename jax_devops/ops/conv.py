@@ -35,6 +35,7 @@ from jax_devops.core.registry import OpInfo
 from jax_devops.core.samples import Sample, describe, in_bfloat16
 from jax_devops.core.signature import Labels, Signature, batch_labels, with_label
 from jax_devops.ops import epilogue
+from jax_devops.ops.precision import Precision, is_highest
 from jax_devops.ops.window import Layout, Padding, Pair, Window, check_window
 
 
@@ -46,6 +47,7 @@ class Geometry(NamedTuple):
     window: Window
     image: Shape
     kernel: Shape
+    highest_precision: bool = False
 
     @property
     def axes(self) -> tuple[Labels, Labels, Labels]:
@@ -61,7 +63,13 @@ class Geometry(NamedTuple):
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return {"channels_last": self.channels_last, "groups": self.groups, **self.window._asdict()}
+        optional = {"highest_precision": True} if self.highest_precision else {}
+        return {
+            "channels_last": self.channels_last,
+            "groups": self.groups,
+            **self.window._asdict(),
+            **optional,
+        }
 
     def convolve(self, x: Array, w: Array) -> Array:
         """One example, in plain JAX."""
@@ -287,6 +295,7 @@ def conv(
     layout: Layout = "NCHW",
     residual: ArrayLike | None = None,
     activation: epilogue.Activation | None = None,
+    precision: Precision = None,
     backend: BackendName | None = None,
 ) -> Array:
     """2-D cross-correlation of floats, then `activation(y + bias + residual)`.
@@ -298,6 +307,10 @@ def conv(
     `padding` is an int, a pair, `((top, bottom), (left, right))`, `"SAME"` or `"VALID"`. The result
     has `oh = (H + top + bottom - dilation * (kh - 1) - 1) // stride + 1` rows, which must be at
     least 1.
+
+    `precision` takes what `jax.lax`'s products take, and None follows
+    `jax.default_matmul_precision`. `"highest"`, or a dot algorithm, rules out the CPU's Winograd
+    method, in derivatives too. No value lowers precision.
 
     >>> jd.conv(jnp.ones((1, 3, 8, 8)), jnp.ones((4, 3, 3, 3)), stride=2, padding=1).shape
     (1, 4, 4, 4)
@@ -351,7 +364,9 @@ def conv(
         w,
         addends.get("bias"),
         addends.get("residual"),
-        geometry=Geometry(channels_last, groups, window, image, kernel),
+        geometry=Geometry(
+            channels_last, groups, window, image, kernel, is_highest(check, precision)
+        ),
         activation=check.one_of("activation", activation, epilogue.ACTIVATIONS),
         backend=check.backend(backend),
     )

@@ -25,7 +25,8 @@ void ParseShape(Call& call, const Buffer& x, const Buffer& w, const Buffer& y, C
   } else {
     RequireLast(y, {images, filters, window.h.output, window.w.output});
   }
-  op = {x.dtype, images, channels, filters, groups, window, last};
+  op = {x.dtype, images, channels, filters,
+        groups,  window, last,     call.Flag("highest_precision", false)};
 }
 
 int64_t ExampleSize(const Buffer& buffer) { return buffer.last(4).count(); }

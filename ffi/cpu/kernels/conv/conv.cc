@@ -78,7 +78,8 @@ Convolution Describe(const ops::ConvShape& shape, Address x, Address w, Address 
           shape.channels_last
               ? Weights{w, filters, 1, shape.filters, window.w.kernel * tap, tap}
               : Weights{w, filters * channels * taps, channels * taps, taps, window.w.kernel, 1},
-          images(y, shape.filters, window.h.output, window.w.output)};
+          images(y, shape.filters, window.h.output, window.w.output),
+          shape.highest_precision};
 }
 
 void Convolve(const Convolution& conv, const Pool& pool) {

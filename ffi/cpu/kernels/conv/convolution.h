@@ -55,6 +55,7 @@ struct Convolution {
   Images x;
   Weights w;
   Images y;
+  bool highest_precision;  // Rules out Winograd.
   Address bias = {};
   Address residual = {};  // With the strides of y.
   ops::Activation activation = ops::Activation::kNone;
@@ -131,8 +132,8 @@ void ConvolvePlanar(const Convolution& conv, const Pool& pool);
 bool SuitsDepthwise(const Convolution& conv);
 void ConvolveDepthwise(const Convolution& conv, const Pool& pool);
 
-// 3x3 with a quarter of the multiplications. Returns false if it met a NaN or an infinity, which
-// it would spread to outputs that do not depend on it: y must then be computed again.
+// 3x3 with a quarter of the multiplications. Returns false if NaN, huge values or zeros spoiled
+// too many tiles to compute again one by one: all of y must then be.
 bool SuitsWinograd(const Convolution& conv);
 bool ConvolveWinograd(const Convolution& conv, const Pool& pool);
 

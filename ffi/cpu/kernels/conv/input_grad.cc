@@ -62,7 +62,8 @@ void InputGrad(const Convolution& forward, const Pool& pool) {
                  weights.channel, weights.filter, -down.tap_step * weights.row,
                  -across.tap_step * weights.column},
                 {dx.start + dx.Offset(0, 0, i, j), dx.image, dx.channel, rows * dx.row,
-                 columns * dx.column}},
+                 columns * dx.column},
+                forward.highest_precision},
                pool);
     }
   }

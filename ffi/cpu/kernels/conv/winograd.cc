@@ -34,19 +34,8 @@ void MultiplyPoints(const Inputs& inputs, int64_t tiles, const Points& weights, 
   }
 }
 
-class Finite {
- public:
-  void Note(bool finite) {
-    if (!finite) __atomic_store_n(&all_, false, __ATOMIC_RELAXED);
-  }
-  bool all() const { return __atomic_load_n(&all_, __ATOMIC_RELAXED); }
-
- private:
-  bool all_ = true;
-};
-
 // For many tiles: a task takes a few through all filters.
-bool ShareWeights(const Convolution& conv, const Pool& pool) {
+void ShareWeights(const Convolution& conv, const Pool& pool, SpoiledTiles& spoiled) {
   // Enough tiles to repay streaming all weights past them.
   constexpr int64_t kMostTiles = 48, kMostFilters = 64, kChannels = 16;
   const int64_t depth = conv.channels, width = RoundUp(depth, kLanes<float>);
@@ -71,9 +60,8 @@ bool ShareWeights(const Convolution& conv, const Pool& pool) {
   // A whole number of tasks for each thread.
   const int64_t tasks = RoundUp(CeilDiv(count, kMostTiles), threads);
   const Parts tiles = Cut(count, CeilDiv(count, tasks));
-  Finite finite;
   ParallelFor(pool, tiles.count, nanoseconds / tiles.count, [&](int64_t task) {
-    if (!finite.all()) return;
+    if (spoiled.TooMany()) return;
     const Span span = SpanOf(tiles, task);
     const int64_t input_stride = Staggered<float>(tiles.size * width);
     const int64_t sum_stride = Staggered<float>(Panels<float>::Size(tiles.size, filters.size));
@@ -83,14 +71,13 @@ bool ShareWeights(const Convolution& conv, const Pool& pool) {
     TransformInputs(conv, span, inputs);
     for (int64_t block = 0; block < filters.count; ++block) {
       MultiplyPoints(inputs, span.count, weights(block), depth, filters.Size(block), sums, false);
-      finite.Note(TransformOutputs(conv, span, SpanOf(filters, block), sums));
+      TransformOutputs(conv, span, SpanOf(filters, block), sums, spoiled);
     }
   });
-  return finite.all();
 }
 
 // For many weights: a task takes a few filters through all tiles of a round.
-bool ShareInputs(const Convolution& conv, const Pool& pool) {
+void ShareInputs(const Convolution& conv, const Pool& pool, SpoiledTiles& spoiled) {
   // Deep enough to repay a pass over the sums, while the transformed weights stay in L2.
   constexpr int64_t kMostTiles = 144, kChannels = 64;
   const int64_t width = RoundUp(conv.channels, kLanes<float>);
@@ -103,8 +90,7 @@ bool ShareInputs(const Convolution& conv, const Pool& pool) {
   const Scratch<float> shared(channels.count * kPoints * input_stride);
   const Inputs inputs{{shared.data(), input_stride}, block_depth, kPoints * input_stride};
   const double nanoseconds = FmaNanoseconds<float>(Cost(conv)) / rounds.count;
-  Finite finite;
-  for (int64_t round = 0; round < rounds.count && finite.all(); ++round) {
+  for (int64_t round = 0; round < rounds.count && !spoiled.TooMany(); ++round) {
     const Span all = SpanOf(rounds, round);
     ParallelRanges(pool, all.count, FmaNanoseconds<float>(kTileCost * width),
                    [&](int64_t begin, int64_t end) {
@@ -128,10 +114,9 @@ bool ShareInputs(const Convolution& conv, const Pool& pool) {
         MultiplyPoints(inputs.From(span.first, part), span.count, weights, depth.count, block.count,
                        sums, part > 0);
       }
-      finite.Note(TransformOutputs(conv, {all.first + span.first, span.count}, block, sums));
+      TransformOutputs(conv, {all.first + span.first, span.count}, block, sums, spoiled);
     });
   }
-  return finite.all();
 }
 
 }  // namespace
@@ -144,16 +129,20 @@ bool SuitsWinograd(const Convolution& conv) {
   constexpr double kPackPixels = 12;  // What packing its weights costs the direct path.
   const double direct = (conv.pixels() + kPackPixels) * conv.taps() * conv.channels *
                         RoundUp(conv.filters, kLanes<float>);
-  return conv.x.start.dtype != Dtype::kF64 && conv.groups == 1 && suits(conv.window.h) &&
-         suits(conv.window.w) && winograd::Cost(conv) < direct;
+  return !conv.highest_precision && conv.x.start.dtype != Dtype::kF64 && conv.groups == 1 &&
+         suits(conv.window.h) && suits(conv.window.w) && winograd::Cost(conv) < direct;
 }
 
 bool ConvolveWinograd(const Convolution& conv, const Pool& pool) {
   using namespace winograd;
   const bool few_weights = conv.channels <= kBlockDepth<float> &&
                            kPoints * conv.channels * conv.filters <= kSharedFloats;
-  return few_weights && Tiling(conv).count >= conv.filters ? ShareWeights(conv, pool)
-                                                           : ShareInputs(conv, pool);
+  SpoiledTiles spoiled(conv);
+  (few_weights && Tiling(conv).count >= conv.filters ? ShareWeights : ShareInputs)(conv, pool,
+                                                                                   spoiled);
+  if (spoiled.TooMany()) return false;
+  spoiled.Recompute(conv, pool);
+  return true;
 }
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::products

@@ -1,6 +1,10 @@
 // Winograd's F(4x4, 3x3). A 6x6 tile of the input and a filter are each taken to 36 points, where
 // the convolution is 36 separate products over channels, and from there to a 4x4 tile of the
 // output. That takes 36 multiplications in place of 144.
+//
+// Every output of a tile shares the rounding of those 36 sums, whose size we call the tile's scale,
+// though only some of their terms are in its window. A huge value elsewhere in the tile, or a
+// window of zeros, leaves an output that is faint beside the scale. Faint outputs are never kept.
 #pragma once
 
 #include "cpu/kernels/conv/convolution.h"
@@ -8,6 +12,13 @@
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products::winograd {
 
 constexpr int kOutputs = 4, kInputs = 6, kPoints = kInputs * kInputs;
+
+// The share of the scale below which an output is faint: a few times the most that rounding leaves.
+constexpr float kFaint = 0x1p-19f;
+
+struct Pixel {
+  int64_t image, row, column;
+};
 
 // Tiles count along rows, then down an image, then through the images.
 struct Tiling {
@@ -17,7 +28,38 @@ struct Tiling {
       : rows(CeilDiv(conv.window.h.output, kOutputs)),
         columns(CeilDiv(conv.window.w.output, kOutputs)),
         count(conv.images * rows * columns) {}
+
+  // A tile's first output.
+  Pixel Corner(int64_t tile) const {
+    const int64_t row = tile / columns;
+    return {row / rows, row % rows * kOutputs, tile % columns * kOutputs};
+  }
 };
+
+// The tiles that must be computed again. Any thread may mark one.
+class SpoiledTiles {
+ public:
+  explicit SpoiledTiles(const Convolution& conv);
+  void Mark(int64_t tile);
+  // Whether to compute the whole convolution again instead.
+  bool TooMany() const;
+  void Recompute(const Convolution& conv, const Pool& pool) const;
+
+ private:
+  const Tiling tiling_;
+  const Scratch<bool> marks_;
+  int64_t count_ = 0;
+};
+
+// A tile's outputs before the epilogue, as [rows, columns, filters].
+struct TileSums {
+  float* data;
+  int64_t row, column;
+};
+
+// Sums a tile's faint outputs term by term. Returns false if it finds the tile spoiled.
+bool SettleFaintOutputs(const Convolution& conv, Pixel corner, Span filters, const float* scales,
+                        const TileSums& sums);
 
 // One matrix for each point.
 struct Points {
@@ -45,7 +87,8 @@ void TransformInputs(const Convolution& conv, Span tiles, const Inputs& to);
 void TransformWeights(const Convolution& conv, Span filters, Span channels, const Points& to,
                       int64_t first_row, int64_t depth);
 
-// From [tiles, filters], in rows of whole vectors, to y. Returns whether all sums were finite.
-bool TransformOutputs(const Convolution& conv, Span tiles, Span filters, const Points& from);
+// From [tiles, filters], in rows of whole vectors, to y.
+void TransformOutputs(const Convolution& conv, Span tiles, Span filters, const Points& from,
+                      SpoiledTiles& spoiled);
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::products::winograd

@@ -49,6 +49,15 @@ JAX_DEVOPS_SIMD void OutputLine(const float* from, int64_t step, Floats (&y)[kOu
   y[3][0] = Mad(kAtA * kA2 * kA, odd_a, Mad(kAtB * kB2 * kB, odd_b, m[5]));
 }
 
+// The scale of a tile. Every product of a pixel and a tap is at its largest at the points b and -b,
+// or else is on the tile's edge, at 0 or infinity. Those in its corners reach just their own
+// output.
+JAX_DEVOPS_SIMD Floats ScaleOf(const Points& m) {
+  const auto at = [&](int i, int j) { return Abs(Load(m[i * kInputs + j])); };
+  const auto along = [&](int i) { return Max(Max(at(i, 0), at(i, 3)), Max(at(i, 4), at(i, 5))); };
+  return Max(Max(along(3), along(4)), Max(Max(at(0, 3), at(0, 4)), Max(at(5, 3), at(5, 4))));
+}
+
 JAX_DEVOPS_SIMD void StoreLine(float* to, int64_t step, const TransformedLine& line) {
   JAX_DEVOPS_UNROLL for (int i = 0; i < kInputs; ++i) Store(to + i * step, line.at[i]);
 }
@@ -79,10 +88,9 @@ template <class Body>
 void ForEachRow(const Convolution& conv, Span tiles, int64_t most, const Body& body) {
   const Tiling tiling(conv);
   for (int64_t done = 0, count; done < tiles.count; done += count) {
-    const int64_t row = (tiles.first + done) / tiling.columns;
-    const int64_t column = (tiles.first + done) % tiling.columns;
-    count = Min(Min(tiles.count - done, tiling.columns - column), most);
-    body(done, row / tiling.rows, row % tiling.rows * kOutputs, column * kOutputs, count);
+    const auto [n, i, j] = tiling.Corner(tiles.first + done);
+    count = Min(Min(tiles.count - done, tiling.columns - j / kOutputs), most);
+    body(done, n, i, j, count);
   }
 }
 
@@ -141,14 +149,21 @@ void TransformWeights(const Convolution& conv, Span filters, Span channels, cons
   }
 }
 
-bool TransformOutputs(const Convolution& conv, Span tiles, Span filters, const Points& from) {
+void TransformOutputs(const Convolution& conv, Span tiles, Span filters, const Points& from,
+                      SpoiledTiles& spoiled) {
   constexpr int64_t kMostTiles = 8;  // Keeps the buffer in or near L1.
   const int64_t width = RoundUp(filters.count, kWidth), pitch = kMostTiles * kOutputs * width;
-  const Scratch<float> buffer(kOutputs * pitch);
-  Floats check{};  // Stays 0 while everything is finite.
+  const Scratch<float> buffer(kOutputs * pitch + width);
+  float* const scales = &buffer[kOutputs * pitch];
   const auto row = [&](int64_t done, int64_t n, int64_t i, int64_t j, int64_t count) {
     alignas(kLineBytes) float half[kOutputs][kInputs][kWidth];
+    const int64_t rows = Min(conv.window.h.output - i, kOutputs);
     for (int64_t tile = 0; tile < count; ++tile) {
+      const Pixel corner{n, i, j + tile * kOutputs};
+      const int64_t columns = conv.window.w.output - corner.column;
+      const TileSums sums{&buffer[tile * kOutputs * width], pitch, width};
+      Floats check{};      // Stays 0 while everything is finite.
+      Floats shortfall{};  // Stays 0 while no output is faint.
       for (int64_t f = 0; f < width; f += kWidth) {
         const Points m = from + ((done + tile) * width + f);
         Floats y[kOutputs][1];
@@ -156,23 +171,35 @@ bool TransformOutputs(const Convolution& conv, Span tiles, Span filters, const P
           OutputLine(m[c], kInputs * m.stride, y);
           JAX_DEVOPS_UNROLL for (int r = 0; r < kOutputs; ++r) Store(half[r][c], y[r][0]);
         }
+        const Floats scale = ScaleOf(m);
+        Store(scales + f, scale);
+        Floats least[kOutputs] = {scale, scale, scale, scale};
 #pragma GCC unroll 1
-        for (int r = 0; r < kOutputs; ++r) {
+        for (int r = 0; r < rows; ++r) {
           OutputLine(half[r][0], kWidth, y);
           check = Mad(0, (y[0][0] + y[1][0]) + (y[2][0] + y[3][0]), check);
-          float* to = &buffer[r * pitch + tile * kOutputs * width + f];
-          JAX_DEVOPS_UNROLL for (int c = 0; c < kOutputs; ++c) Store(to + c * width, y[c][0]);
+          JAX_DEVOPS_UNROLL for (int c = 0; c < kOutputs; ++c) {
+            Store(sums.data + r * pitch + c * width + f, y[c][0]);
+            least[c] = Min(least[c], Abs(y[c][0]));
+          }
         }
+        JAX_DEVOPS_UNROLL for (int c = 1; c < kOutputs; ++c) {
+          if (c < columns) least[0] = Min(least[0], least[c]);
+        }
+        shortfall = Max(shortfall, Mad(kFaint, scale, -least[0]));
+      }
+      if (ReduceSum(check + shortfall) == 0) continue;
+      if (ReduceSum(check) != 0 || !SettleFaintOutputs(conv, corner, filters, scales, sums)) {
+        spoiled.Mark(tiles.first + done + tile);
       }
     }
     const int64_t pixels = Min(count * kOutputs, conv.window.w.output - j);
-    for (int64_t r = 0; r < Min(conv.window.h.output - i, kOutputs); ++r) {
+    for (int64_t r = 0; r < rows; ++r) {
       Finish(&buffer[r * pitch], width, pixels, filters.count,
              conv.OutputAt(n, filters.first, i + r, j));
     }
   };
   ForEachRow(conv, tiles, kMostTiles, row);
-  return ReduceSum(check) == 0;
 }
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::products::winograd
