@@ -21,7 +21,7 @@ include(cmake/PythonPackages.cmake)
 # What all host code is compiled with.
 add_library(jax_devops_options INTERFACE)
 target_include_directories(jax_devops_options INTERFACE ffi)
-target_compile_options(jax_devops_options INTERFACE -Wall -Wextra $<$<BOOL:${JAX_DEVOPS_WERROR}>:-Werror>)
+target_compile_options(jax_devops_options INTERFACE -Wall -Wextra -Werror=switch $<$<BOOL:${JAX_DEVOPS_WERROR}>:-Werror>)
 if(JAX_DEVOPS_SANITIZE)
   target_compile_options(jax_devops_options INTERFACE -fsanitize=${JAX_DEVOPS_SANITIZE} -fno-sanitize-recover=all)
   target_link_options(jax_devops_options INTERFACE -fsanitize=${JAX_DEVOPS_SANITIZE})

@@ -37,7 +37,7 @@ function(compile_gpu_source source output)
   endif()
   # Contraction stays within an expression, so that the source decides where results are rounded.
   set(flags ${ARGN} --cuda-device-only -fuse-cuid=none -std=c++20 -O3 -ffreestanding -fbuiltin
-    -ffp-contract=on -fno-strict-aliasing -Wall -Wextra ${werror} ${gpu_include_flags}
+    -ffp-contract=on -fno-strict-aliasing -Wall -Wextra -Werror=switch ${werror} ${gpu_include_flags}
     "-I${PROJECT_SOURCE_DIR}/ffi")
   # Clang ignores -MD for HIP device code, so a preprocessor pass lists the headers.
   add_custom_command(OUTPUT "${output}"

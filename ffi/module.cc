@@ -1,12 +1,16 @@
 // Hands Python the table of targets and what each back end knows about this machine.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "ascend/kernels.h"
 #include "cpu/dispatch.h"
 #include "gpu/launch.h"
+#include "xla/abstract_call.h"
 #include "xla/targets.h"
 
 namespace nb = nanobind;
@@ -21,6 +25,22 @@ NB_MODULE(_native, module) {
     }
     return table;
   });
+  using xla::AbstractCall;
+  nb::class_<AbstractCall>(module, "AbstractCall")
+      .def(nb::init<const std::string&, const std::string&, AbstractCall::Types,
+                    AbstractCall::Types, AbstractCall::Attributes, std::optional<int>>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("plans",
+           [](const AbstractCall& call) {
+             nb::list plans;
+             for (const PlanInfo& plan : call.Plans()) {
+               plans.append(nb::make_tuple(plan.name, plan.workspace_bytes, plan.is_default));
+             }
+             return plans;
+           })
+      .def("workspace_bytes", &AbstractCall::Workspace);
+  module.def("start_plan_trace", StartPlanTrace);
+  module.def("stop_plan_trace", StopPlanTrace);
   module.def("supported_cpu_isas", cpu::SupportedIsas);
   module.def("selected_cpu_isa", cpu::SelectedIsa);
   module.def("select_cpu_isa", cpu::SelectIsa);

@@ -1,12 +1,13 @@
 #pragma once
 
+#include "core/planner.h"
 #include "core/pool.h"
 #include "ops/all.h"
 
 namespace jax_devops::cpu {
 
 template <class Op>
-using Kernel = void (*)(const Op&, const Pool&);
+using Kernel = void (*)(const Op&, const Pool&, const Planner&);
 
 template <class Op>
 struct Entry {

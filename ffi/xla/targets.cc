@@ -20,8 +20,12 @@ constexpr const char* kName = nullptr;
 JAX_DEVOPS_FOR_EACH_OP(JAX_DEVOPS_NAME)
 #undef JAX_DEVOPS_NAME
 
+// For dry runs, which look only at its alignment.
+void* const kUnusedWorkspace = reinterpret_cast<void*>(4096);
+
 template <class Op>
 Op Checked(Call& call) {
+  PlanOf(call);  // Every target takes one.
   Op op{};
   ops::Parse(call, op);
   call.Finish();
@@ -33,7 +37,38 @@ void RunOnCpu(Call& call, Frame& frame) {
   const Op op = Checked<Op>(call);
   if (call.IsEmpty()) return;
   for (const Buffer& result : call.results) cpu::PreferHugePagesOnce(result.data, result.bytes());
-  cpu::Selected<Op>()(op, frame.pool());
+  const Pool pool = frame.pool();
+  const auto run = [&](const Planner& planner, int64_t) { cpu::Selected<Op>()(op, pool, planner); };
+  RunPlan(kName<Op>, std::cref(run), PlanOf(call), 0);
+}
+
+template <class Op>
+PlannedCall BindCpu(Call& call, int) {
+  return [op = Checked<Op>(call), empty = call.IsEmpty()](const Planner& planner, int64_t) {
+    if (!empty) cpu::Selected<Op>()(op, Pool{}, planner);
+  };
+}
+
+template <class Op>
+void Launch(const Op& op, Stream stream, const Planner& planner, int64_t workspace_bytes) {
+  stream.planner = planner;
+  stream.workspace_bytes = workspace_bytes;
+  gpu::Run(op, stream);
+}
+
+template <class Op, Vendor vendor>
+PlannedCall BindGpu(Call& call, int device) {
+  const Stream stream{vendor, nullptr, device, kUnusedWorkspace, 0};
+  return [op = Checked<Op>(call), empty = call.IsEmpty(), stream](const Planner& planner,
+                                                                  int64_t bytes) {
+    if (!empty) Launch(op, stream, planner, bytes);
+  };
+}
+
+template <class Op>
+PlannedCall BindAscend(Call& call, int) {
+  Checked<Op>(call);
+  return [](const Planner&, int64_t) {};
 }
 
 template <class Op, Vendor vendor>
@@ -44,7 +79,12 @@ void RunOnGpu(Call& call, Frame& frame) {
   const Buffer workspace = call.results.back();
   call.results.pop_back();
   const Op op = Checked<Op>(call);
-  if (!call.IsEmpty()) gpu::Run(op, frame.stream(vendor, workspace));
+  if (call.IsEmpty()) return;
+  const Stream stream = frame.stream(vendor, workspace);
+  const auto run = [&](const Planner& planner, int64_t bytes) {
+    Launch(op, stream, planner, bytes);
+  };
+  RunPlan(kName<Op>, std::cref(run), PlanOf(call), workspace.bytes());
 }
 
 template <class Op>
@@ -53,29 +93,31 @@ void RunOnAscend(Call& call, Frame& frame) {
   try {
     if (!call.IsEmpty()) ascend::Run(op);
   } catch (const ascend::NeedsInfOrNan&) {
-    cpu::Selected<Op>()(op, frame.pool());
+    cpu::Selected<Op>()(op, frame.pool(), {});
   }
 }
 
 template <class Op, void (*body)(Call&, Frame&), XLA_FFI_Handler_Traits traits = 0>
-Target Make(const char* backend) {
+Target Make(const char* backend, PlannedCall (*bind)(Call&, int)) {
   XLA_FFI_Handler* handler = [](XLA_FFI_CallFrame* frame) {
     return Handle(frame, kName<Op>, traits, body);
   };
-  return {backend, kName<Op>, reinterpret_cast<void*>(handler)};
+  return {backend, kName<Op>, reinterpret_cast<void*>(handler), bind};
 }
 
 template <class Op>
 void Add(std::vector<Target>& targets) {
-  if (cpu::Selected<Op>()) targets.push_back(Make<Op, RunOnCpu<Op>>("cpu"));
+  if (cpu::Selected<Op>()) targets.push_back(Make<Op, RunOnCpu<Op>>("cpu", BindCpu<Op>));
   if constexpr (requires(Op op, Stream stream) { gpu::Run(op, stream); }) {
     // Launches only queue work on the stream, so XLA may capture and replay them.
     constexpr auto kTraits = XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE;
-    targets.push_back(Make<Op, RunOnGpu<Op, Vendor::kHip>, kTraits>("hip"));
-    targets.push_back(Make<Op, RunOnGpu<Op, Vendor::kCuda>, kTraits>("cuda"));
+    targets.push_back(
+        Make<Op, RunOnGpu<Op, Vendor::kHip>, kTraits>("hip", BindGpu<Op, Vendor::kHip>));
+    targets.push_back(
+        Make<Op, RunOnGpu<Op, Vendor::kCuda>, kTraits>("cuda", BindGpu<Op, Vendor::kCuda>));
   }
   if constexpr (requires(Op op) { ascend::Run(op); })
-    targets.push_back(Make<Op, RunOnAscend<Op>>("ascend"));
+    targets.push_back(Make<Op, RunOnAscend<Op>>("ascend", BindAscend<Op>));
 }
 
 }  // namespace

@@ -19,6 +19,14 @@ class KernelCall(NamedTuple):
     attributes: Mapping[str, Any]
 
 
+class Plan(NamedTuple):
+    """One way to run a KernelCall. The attribute `plan` forces it by its name."""
+
+    name: str
+    workspace_bytes: int
+    is_default: bool
+
+
 class Backend:
     """As it stands, the plain-JAX back end. Those with kernels override what differs."""
 
@@ -39,6 +47,10 @@ class Backend:
     def refusal(self, call: KernelCall) -> str | None:
         """Why it cannot serve `call`. This is also asked when lowering for another machine."""
         return None
+
+    def plans(self, call: KernelCall) -> list[Plan]:
+        """The ways in which it can run `call`, the default first."""
+        return [Plan("default", 0, is_default=True)]
 
     def workspace(self, call: KernelCall) -> int | None:
         """The bytes of the target's trailing workspace result, if it has one."""

@@ -17,6 +17,7 @@ BACKENDS = {backend.name: backend for backend in (CPU, HIP, CUDA, ASCEND, XLA)}
 
 # Part of the key of JAX's caches, so that a jitted function is traced again when it changes.
 _context = jax.make_user_context(None)
+_plan = jax.make_user_context(None)
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Choice:
     named: Backend | None
     # A derivative may quietly use plain JAX where the back end has no kernel.
     for_derivative: bool = False
+    # Advice for the kernel, which runs its default if this plan is not one of the call's.
+    plan: str | None = None
 
     def on(self, platform: str | None) -> Backend:
         defaults = (
@@ -71,15 +74,22 @@ def _find(name: Any, source: str) -> Backend:
 def choose(op: str, argument: Any) -> Choice:
     """The argument wins, then `use_backend`, then the environment, then the platform."""
     if argument is not None:
-        return Choice(_find(argument, f"{op}: backend"))
+        return Choice(_find(argument, f"{op}: backend"), plan=_plan.value)
     if name := _context.value or os.environ.get("JAX_DEVOPS_BACKEND"):
-        return Choice(_find(name, f"{op}: JAX_DEVOPS_BACKEND"))
-    return Choice(None)
+        return Choice(_find(name, f"{op}: JAX_DEVOPS_BACKEND"), plan=_plan.value)
+    return Choice(None, plan=_plan.value)
 
 
 def use_backend(name: BackendName) -> AbstractContextManager[None]:
     """Within the `with` block and this thread, ops that name no back end run on `name`."""
     return _context(_find(name, "use_backend: name").name)
+
+
+def use_plan(name: str | None) -> AbstractContextManager[None]:
+    """Within the `with` block and this thread, ops and their derivatives ask for this plan."""
+    if not isinstance(name, str | None):
+        raise TypeError(f"use_plan: name must be a string, got {name!r}")
+    return _plan(name)
 
 
 def backends() -> dict[BackendName, Status]:

@@ -3,7 +3,8 @@
 import os
 
 from jax_devops import _native
-from jax_devops.backend.base import Backend
+from jax_devops.backend.base import Backend, KernelCall, Plan
+from jax_devops.backend.plans import list_plans
 
 
 class Cpu(Backend):
@@ -21,6 +22,9 @@ class Cpu(Backend):
         if _native.supported_cpu_isas():
             return None
         return "this build has no kernels for this CPU; rebuild without JAX_DEVOPS_CPU_ISAS"
+
+    def plans(self, call: KernelCall) -> list[Plan]:
+        return list_plans(self.name, call)
 
 
 def _force_isa(name: str) -> None:

@@ -5,23 +5,8 @@ from collections.abc import Callable
 import jax
 
 from jax_devops import _native
-from jax_devops.backend import gpu_attention, gpu_products
-from jax_devops.backend.base import Backend, KernelCall
-
-
-def _softmax_workspace(call: KernelCall) -> int:
-    """Room for the partial sums of long lines, which are cut up if they are few."""
-    is_long = call.operands[0].shape[call.attributes["axis"]] > 256
-    return 256 * 1024 if is_long else 0
-
-
-# The bytes of device memory that an op's launcher may use. It is right with any size, 0 too.
-WORKSPACE: dict[str, Callable[[KernelCall], int]] = {
-    "softmax": _softmax_workspace,
-    "softmax_grad": _softmax_workspace,
-    "attention": gpu_attention.attention_workspace,
-    **gpu_products.WORKSPACE,
-}
+from jax_devops.backend.base import Backend, KernelCall, Plan
+from jax_devops.backend.plans import list_plans, workspace_bytes
 
 
 class Gpu(Backend):
@@ -60,8 +45,17 @@ class Gpu(Backend):
         # Without a device, this is being lowered for another machine, whose GPU is not known.
         return self._lacks() if self._devices() else None
 
+    def plans(self, call: KernelCall) -> list[Plan]:
+        devices = self._devices()
+        return list_plans(self.name, call, devices[0].local_hardware_id if devices else None)
+
     def workspace(self, call: KernelCall) -> int:
-        return WORKSPACE[call.op](call) if call.op in WORKSPACE else 0
+        try:
+            return workspace_bytes(self.name, call)
+        except ValueError:
+            # The sizes that stand in for symbolic ones need not fit together. A launcher is right
+            # with no workspace, and the handler still refuses a call that is really wrong.
+            return 0
 
     def _lacks(self) -> str | None:
         """What keeps the kernels from this machine's GPUs."""

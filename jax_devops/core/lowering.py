@@ -55,6 +55,7 @@ class Launch:
     op: Op
     backend: Backend
     results: Sequence[jax.ShapeDtypeStruct]  # Those of the primitive.
+    plan: str | None = None
 
     def __call__(
         self,
@@ -65,6 +66,7 @@ class Launch:
     ) -> Any:
         name, backend = self.op.name, self.backend
         wanted = tuple(results or self.results)
+        attributes["plan"] = self.plan
         attributes = {key: value for key, value in attributes.items() if value is not None}
         call = KernelCall(
             name, tuple(map(_nominal, operands)), tuple(map(_nominal, wanted)), attributes
@@ -101,9 +103,11 @@ def launch_as_storage(launch: Launch, *operands: Array, **attributes: Any) -> Ar
 
 
 @standard_promotion()
-def _run_kernel(op: Op, backend: Backend, params: dict[str, Any], *operands: Array) -> list[Array]:
+def _run_kernel(
+    op: Op, backend: Backend, plan: str | None, params: dict[str, Any], *operands: Array
+) -> list[Array]:
     assert op.kernel is not None
-    launch = Launch(op, backend, op.result_types(operands, params))
+    launch = Launch(op, backend, op.result_types(operands, params), plan)
     return op.as_list(op.kernel(launch, *operands, **params))
 
 
@@ -119,7 +123,8 @@ def check_named_backend(
         return
     try:
         jax.eval_shape(
-            functools.partial(_run_kernel, op, choice.named, params), *map(_struct, avals)
+            functools.partial(_run_kernel, op, choice.named, choice.plan, params),
+            *map(_struct, avals),
         )
     except _Refusal as refusal:
         raise _cannot_run(op, choice.named, refusal) from None
@@ -138,7 +143,7 @@ def _on_one_device(
     op: Op, backend: Backend, *operands: Array, choice: Choice, params: dict[str, Any]
 ) -> list[Array]:
     try:
-        return _run_kernel(op, backend, params, *operands)
+        return _run_kernel(op, backend, choice.plan, params, *operands)
     except _Refusal as refusal:
         if choice.named and not choice.for_derivative:
             raise _cannot_run(op, backend, refusal) from None

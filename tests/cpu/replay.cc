@@ -11,6 +11,7 @@
 #include <list>
 
 #include "core/error.h"
+#include "core/plans.h"
 #include "cpu/dispatch.h"
 #include "ops/parse.h"
 #include "thread_pool.h"
@@ -68,6 +69,7 @@ class Recording {
       if (kind == '?') attribute.value = Read<bool>();
       if (kind == 'q') attribute.value = Read<int64_t>();
       if (kind == 'd') attribute.value = Read<double>();
+      if (kind == 's') attribute.value = ReadText();
       if (kind == '[') attribute.value = ReadInts();
     }
   }
@@ -89,8 +91,12 @@ class Recording {
   static void RunAs(Call call, const Pool& pool) {
     Op op{};
     ops::Parse(call, op);
+    const std::string_view plan = PlanOf(call);
     call.Finish();
-    if (!call.IsEmpty()) cpu::Selected<Op>()(op, pool);
+    const auto run = [&](const Planner& planner, int64_t) {
+      cpu::Selected<Op>()(op, pool, planner);
+    };
+    if (!call.IsEmpty()) RunPlan("", run, plan, 0);
   }
 
   std::span<const int64_t> ReadInts() {

@@ -129,6 +129,9 @@ def encode(calls):
                     parts.append(np.asarray(_operand(rng, call, like)).tobytes())
         parts.append(struct.pack("q", len(call.attributes)))
         for name, value in call.attributes.items():
+            if isinstance(value, str):
+                parts.append(f"{name}\ns{value}\n".encode())
+                continue
             kind = (
                 "["
                 if np.ndim(value)

@@ -19,7 +19,7 @@ def launches_of(case, architecture):
 # One split of one query takes 4 parts of 64 + 2 floats.
 @pytest.mark.parametrize(("size", "splits"), [(1055, 0), (1056, 1), (3200, 3), (1 << 20, 5)])
 def test_keys_are_split_as_far_as_the_workspace_allows(architecture, size, splits, monkeypatch):
-    monkeypatch.setitem(gpu.WORKSPACE, "attention", lambda call: size)
+    monkeypatch.setattr(gpu.HIP, "workspace", lambda call: size)
     # Lowerings are cached, so each size has a shape of its own.
     found = launches_of(attention("decode", "float32", 1, 650 + splits, 8), architecture)
     split = [("attention_decode_64_f32", splits), ("attention_merge_f32", 1)]

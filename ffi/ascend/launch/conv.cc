@@ -28,7 +28,7 @@ void Launch(const ops::Conv& op, Queue& queue) {
   const auto& [h, w] = op.window;
   const PlainWindow window = Simplify(op.window);
   // CANN adds the bias, then rounds to the operands' dtype. Only relu can follow that without harm.
-  const bool rounds_once = !op.residual && op.activation != ops::Activation::kGelu;
+  const bool rounds_once = !op.residual && ops::IsExact(op.activation);
   const Dtype dtype = rounds_once ? op.dtype : ComputeType(op.dtype);
   for (int64_t example = 0; example < op.batch.count; ++example) {
     const auto at = op.batch.At(example);

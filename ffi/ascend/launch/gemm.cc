@@ -6,7 +6,7 @@ namespace jax_devops::ascend {
 
 void Launch(const ops::Gemm& op, Queue& queue) {
   // CANN rounds a product to its operands' dtype. Only relu can follow that without harm.
-  const bool rounds_once = op.alpha == 1 && !op.c && op.activation != ops::Activation::kGelu;
+  const bool rounds_once = op.alpha == 1 && !op.c && ops::IsExact(op.activation);
   const Dtype dtype = rounds_once ? op.dtype : ComputeType(op.dtype);
   ForEachChunk(op.batch, kMatmulBatchRank, [&](const Chunk<4>& chunk) {
     const auto matrix = [&](int array, const void* data, const Dims& dims, ops::MatrixStrides by) {

@@ -114,15 +114,20 @@ Dims ProductDims(const Array& a, const Array& b) {
 }
 
 void StoreActivated(Queue& queue, const Array& out, const Array& y, ops::Activation activation) {
-  if (activation == ops::Activation::kNone) return Store(queue, out, y);
+  const auto activate = [&](const auto& call) {
+    const Array result = Destination(queue, out, y.dtype, y.dims);
+    call(result);
+    Store(queue, out, result);
+  };
   constexpr int64_t kTanhForm = 1;
-  const Array result = Destination(queue, out, y.dtype, y.dims);
-  if (activation == ops::Activation::kRelu) {
-    queue.Call(acl::kRelu, y, result);
-  } else {
-    queue.Call(acl::kGeluV2, y, kTanhForm, result);
+  switch (activation) {
+    case ops::Activation::kNone:
+      return Store(queue, out, y);
+    case ops::Activation::kRelu:
+      return activate([&](const Array& result) { queue.Call(acl::kRelu, y, result); });
+    case ops::Activation::kGelu:
+      return activate([&](const Array& result) { queue.Call(acl::kGeluV2, y, kTanhForm, result); });
   }
-  Store(queue, out, result);
 }
 
 }  // namespace jax_devops::ascend

@@ -187,19 +187,30 @@ void Finish(T* y, const T* x, int64_t count, Piece<Compute<T>> piece) {
 }
 
 template <class T>
-void Softmax(const ops::Softmax& op, const Pool& pool) {
+void Softmax(const ops::Softmax& op, const Pool& pool, const Planner& planner) {
   const T* x = static_cast<const T*>(op.x);
   T* y = static_cast<T*>(op.y);
   const int64_t length = op.length;
-  if (op.inner > 1) {
+  enum { kStrips, kShortRows, kMediumRows, kPieces };
+  const bool dense = op.inner == 1, fills_vector = dense && length >= kLanes<T>;
+  const Plan plan = planner.Choose({{"strips", true},
+                                    {"short_rows", dense && length <= kShortRow},
+                                    {"medium_rows", fills_vector && length <= kMediumRow},
+                                    {"pieces", fills_vector}},
+                                   {!dense                 ? kStrips
+                                    : length <= kShortRow  ? kShortRows
+                                    : length <= kMediumRow ? kMediumRows
+                                                           : kPieces});
+  if (planner.dry_run) return;
+  if (plan.path == kStrips) {
     ForEachStrip<T>(op, pool, kCost<T>, [&](int64_t at, int64_t width) {
       NormalizeStrip(y + at, x + at, length, op.inner, width);
     });
-  } else if (length <= kShortRow) {
+  } else if (plan.path == kShortRows) {
     ParallelElements(pool, op.outer, 2 * kCost<T> * length, [&](int64_t begin, int64_t end) {
       NormalizeShortRows(y + begin * length, x + begin * length, end - begin, length);
     });
-  } else if (length <= kMediumRow) {
+  } else if (plan.path == kMediumRows) {
     const double cost = kCost<T> * kExpChains * length;
     ParallelRanges(pool, CeilDiv(op.outer, kExpChains), cost, [&](int64_t begin, int64_t end) {
       const int64_t first = begin * kExpChains, rows = Min(end * kExpChains, op.outer) - first;
@@ -216,8 +227,8 @@ void Softmax(const ops::Softmax& op, const Pool& pool) {
 
 }  // namespace
 
-void Run(const ops::Softmax& op, const Pool& pool) {
-  WithFloatType(op.dtype, [&]<class T>() { Softmax<T>(op, pool); });
+void Run(const ops::Softmax& op, const Pool& pool, const Planner& planner) {
+  WithFloatType(op.dtype, [&]<class T>() { Softmax<T>(op, pool, planner); });
 }
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA

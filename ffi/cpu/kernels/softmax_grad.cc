@@ -61,16 +61,23 @@ void PieceGrad(Arrays<T> arrays, int64_t start, int64_t count, Compute<T> dot) {
 }
 
 template <class T>
-void SoftmaxGrad(const ops::SoftmaxGrad& op, const Pool& pool) {
+void SoftmaxGrad(const ops::SoftmaxGrad& op, const Pool& pool, const Planner& planner) {
   using C = Compute<T>;
   constexpr double kCost = StreamNanoseconds(4 * sizeof(C));
   const Arrays<T> arrays{static_cast<const T*>(op.y), static_cast<const T*>(op.dy),
                          static_cast<T*>(op.dx)};
-  if (op.inner > 1) {
+  enum { kStrips, kShortRows, kPieces };
+  const bool dense = op.inner == 1, is_short = dense && op.length <= kShortRow;
+  const Plan plan = planner.Choose({{"strips", true}, {"short_rows", is_short}, {"pieces", dense}},
+                                   {!dense     ? kStrips
+                                    : is_short ? kShortRows
+                                               : kPieces});
+  if (planner.dry_run) return;
+  if (plan.path == kStrips) {
     ForEachStrip<T>(op, pool, kCost, [&](int64_t at, int64_t width) {
       StripGrad(arrays, at, op.length, op.inner, width);
     });
-  } else if (op.length <= kShortRow) {
+  } else if (plan.path == kShortRows) {
     ParallelElements(pool, op.outer, 2 * kCost * op.length, [&](int64_t begin, int64_t end) {
       ShortRowsGrad(arrays, begin, end, op.length);
     });
@@ -88,8 +95,8 @@ void SoftmaxGrad(const ops::SoftmaxGrad& op, const Pool& pool) {
 
 }  // namespace
 
-void Run(const ops::SoftmaxGrad& op, const Pool& pool) {
-  WithFloatType(op.dtype, [&]<class T>() { SoftmaxGrad<T>(op, pool); });
+void Run(const ops::SoftmaxGrad& op, const Pool& pool, const Planner& planner) {
+  WithFloatType(op.dtype, [&]<class T>() { SoftmaxGrad<T>(op, pool, planner); });
 }
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA

@@ -4,6 +4,7 @@
 // depend on them.
 #pragma once
 
+#include "core/planner.h"
 #include "cpu/kernels/simd/scalar.h"
 #include "cpu/parallel.h"
 #include "cpu/scratch.h"

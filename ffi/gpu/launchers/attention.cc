@@ -21,6 +21,12 @@ constexpr int kLeastSplitKeys = 128;
 constexpr int kFewRows = 32;
 // With fewer keys for each of a block's 16 rows, its partial results would outweigh them.
 constexpr int kLeastKeysPerRow = 4;
+// With more queries than this in all, the largest GPU is busy without splitting the keys.
+constexpr int64_t kMostStarvedQueries = 8192;
+// Partial results of enough splits to fill a GPU, and the most that any are worth.
+constexpr int64_t kAmplePartialBytes = 16 << 20, kMostPartialBytes = 256 << 20;
+
+enum PathIndex { kTiled, kPlain, kDecode };
 
 bool Tiled(const Inputs& op) {
   return op.dtype != Dtype::kF64 && std::max(op.head_dim, op.value_dim) <= kMostWidth &&
@@ -86,53 +92,78 @@ HeadGroup GroupOf(const ops::Attention& op) {
   return {Divisor(op.batch.dims[axis]), stride(op.kQ), stride(op.kBias), stride(op.kMask)};
 }
 
-// Runs the decoding kernels if they suit the call and the workspace holds their partial results.
-bool TryDecode(const ops::Attention& op, const Stream& stream, int64_t forward_blocks) {
-  const Device& device = DeviceOf(stream);
-  const HeadGroup group = GroupOf(op);
-  const int64_t rows = op.queries * group.heads.value;
-  const bool starved = 4 * forward_blocks <= device.compute_units && op.keys >= 4 * kLeastSplitKeys;
-  const bool few = rows <= kFewRows || op.queries <= kFewRows / 4;
-  if (!starved && !(few && op.keys >= kLeastKeysPerRow * std::min<int64_t>(rows, 16))) return false;
+// The bytes of one split's partial results, in that many parts.
+int64_t SplitBytes(const ops::Attention& op, const Blocking& blocking, int parts) {
+  return op.batch.count * op.queries * parts * (blocking.width + 2) * int64_t{sizeof(float)};
+}
 
+// Decoding, if it suits the call and the workspace holds its partial results.
+Plan ChoosePlan(const ops::Attention& op, const Stream& stream) {
+  const Planner& planner = stream.planner;
+  if (!Tiled(op)) return planner.Choose({{"tiled", false}, {"plain", true}}, {kPlain});
+  const Device& device = DeviceOf(stream);
   const Blocking blocking = BlockingFor(op, device, Pass::kDecode);
-  const int64_t row_tiles = Tiles(rows, blocking);
+  const int64_t heads = GroupOf(op).heads.value, rows = op.queries * heads;
+  const bool few = (rows <= kFewRows || op.queries <= kFewRows / 4) &&
+                   op.keys >= kLeastKeysPerRow * std::min<int64_t>(rows, 16);
+  const bool long_keys = op.keys >= 4 * kLeastSplitKeys;
+  const int64_t useful = std::max<int64_t>(op.keys / kLeastSplitKeys, 1);
+  if (few || (long_keys && op.batch.count * op.queries <= kMostStarvedQueries)) {
+    if (const int64_t bytes = SplitBytes(op, blocking, kWaves); bytes <= kMostPartialBytes) {
+      planner.BudgetSplits(std::min(useful * bytes, std::max(bytes, kAmplePartialBytes)));
+    }
+  }
+
+  const int64_t split_bytes = SplitBytes(op, blocking, blocking.key_waves);
+  const bool can_decode = op.keys > 0 && Alignment({stream.workspace}) == 16;
+  const int64_t room = std::min(stream.workspace_bytes, kMostPartialBytes) / split_bytes;
+  const int64_t most = can_decode ? std::min(useful, room) : 0;
+  const int64_t forward_blocks =
+      op.batch.count * Tiles(op.queries, BlockingFor(op, device, Pass::kForward));
+  const bool starved = long_keys && 4 * forward_blocks <= device.compute_units;
+  const int64_t blocks = op.batch.count / heads * Tiles(rows, blocking);
+  const int64_t wanted = std::max<int64_t>(kDecodeBlocksPerUnit * device.compute_units / blocks, 1);
+  const Plan plan = planner.Choose(
+      {{"tiled", true}, {"plain", true}, {"decode", most}},
+      most > 0 && (few || starved) ? Plan{kDecode, std::min(wanted, most)} : Plan{kTiled});
+  if (planner.Forces("decode")) planner.Reserve(plan.splits * split_bytes);
+  return plan;
+}
+
+void Decode(const ops::Attention& op, int64_t splits, const Stream& stream) {
+  const HeadGroup group = GroupOf(op);
+  const Blocking blocking = BlockingFor(op, DeviceOf(stream), Pass::kDecode);
+  const int64_t row_tiles = Tiles(op.queries * group.heads.value, blocking);
   const int64_t blocks = op.batch.count / group.heads.value * row_tiles;
   const int64_t queries = op.batch.count * op.queries;
-  const int64_t split_bytes = blocking.key_waves * (blocking.width + 2) * int64_t{sizeof(float)};
-  const int64_t splits =
-      std::min({std::max<int64_t>(kDecodeBlocksPerUnit * device.compute_units / blocks, 1),
-                std::max<int64_t>(op.keys / kLeastSplitKeys, 1),
-                stream.workspace_bytes / split_bytes / queries});
-  if (splits == 0 || Alignment({stream.workspace}) != 16) return false;
-
   const int parts = static_cast<int>(splits) * blocking.key_waves;
   float* results = static_cast<float*>(stream.workspace);
   const Partials partials{results, results + queries * parts * blocking.width, parts,
                           blocking.width};
   LaunchTiled(stream, "attention_decode", blocking, blocks * splits,
-              DecodeParams{{},
-                           op,
-                           ScalingOf(op),
-                           group,
-                           WideDivisor(row_tiles),
-                           WideDivisor(splits),
-                           partials,
-                           Aligned(op, {})});
+              DecodeParams{.grid = {},
+                           .op = op,
+                           .scaling = ScalingOf(op),
+                           .group = group,
+                           .row_tiles = WideDivisor(row_tiles),
+                           .splits = WideDivisor(splits),
+                           .partials = partials,
+                           .aligned = Aligned(op, {})});
   Launch(stream, {"attention_decode", "attention_merge_" + Suffix(op.dtype)},
          {queries, kMergeThreads}, MergeParams{{}, op, WideDivisor(op.queries), partials});
-  return true;
 }
 
 }  // namespace
 
 void Run(const ops::Attention& op, const Stream& stream) {
   if (op.batch.count == 0 || op.queries == 0) return;
-  if (!Tiled(op)) return LaunchPlain(stream, "attention_plain_", op, op.queries, op.value_dim);
+  const Plan plan = ChoosePlan(op, stream);
+  if (plan.path == kPlain)
+    return LaunchPlain(stream, "attention_plain_", op, op.queries, op.value_dim);
+  if (plan.path == kDecode) return Decode(op, plan.splits, stream);
   const Blocking blocking = BlockingFor(op, DeviceOf(stream), Pass::kForward);
   const int tiles = Tiles(op.queries, blocking);
   const int64_t blocks = op.batch.count * tiles;
-  if (TryDecode(op, stream, blocks)) return;
   LaunchTiled(
       stream, "attention", blocking, blocks,
       ForwardParams{
@@ -141,7 +172,9 @@ void Run(const ops::Attention& op, const Stream& stream) {
 
 void Run(const ops::AttentionGrad& op, const Stream& stream) {
   if (op.batch.count == 0 || op.queries + op.keys == 0) return;
-  if (!Tiled(op)) {
+  const Plan plan =
+      stream.planner.Choose({{"tiled", Tiled(op)}, {"plain", true}}, {Tiled(op) ? kTiled : kPlain});
+  if (plan.path == kPlain) {
     LaunchPlain(stream, "attention_grad_plain_", op, op.queries, op.head_dim, Result::kDq);
     LaunchPlain(stream, "attention_grad_plain_", op, op.keys, op.head_dim, Result::kDk);
     LaunchPlain(stream, "attention_grad_plain_", op, op.keys, op.value_dim, Result::kDv);

@@ -21,6 +21,10 @@ constexpr int kColumnBits = 5;
 constexpr int kLeastChunksToSplit = 4;
 // The room for one segment's sum: two float64.
 constexpr int kSumBytes = 16;
+// The workspace has room for a segment on each of this many compute units, more than any GPU has.
+constexpr int64_t kMostUnits = 512;
+
+enum PathIndex { kSlabs, kRows, kColumns };
 
 int CeilLog2(int64_t n) { return std::bit_width(static_cast<uint64_t>(n - 1)); }
 
@@ -65,9 +69,20 @@ void RunSlabs(const Problem& op, const Stream& stream) {
                     Divisor(op.length)});
 }
 
-void RunLines(const Problem& op, const Stream& stream) {
-  const Device& device = DeviceOf(stream);
-  const bool rows = op.inner == 1 && op.aligned() && !op.is_short();
+// How blocks cover whole lines.
+struct Lines {
+  LineParams params;
+  int item, held;  // The elements of one access, and the accesses that a thread's registers hold.
+  int64_t groups, chunk_length, chunks;
+
+  int64_t segment_bytes() const { return (groups << params.column_bits) * kSumBytes; }
+  int64_t MostCuts(int64_t workspace_bytes) const {
+    return Max<int64_t>(std::min({chunks, kMostUnits / groups, workspace_bytes / segment_bytes()}),
+                        1);
+  }
+};
+
+Lines LinesOf(const Problem& op, bool rows) {
   const int item = rows ? op.pack_size() : 1;
   const int held = HeldItems(op.bytes(), item, op.inputs);
 
@@ -78,31 +93,36 @@ void RunLines(const Problem& op, const Stream& stream) {
   const int most_bits = CeilLog2(kMaxLineThreads) - Min(CeilLog2(op.inner), kColumnBits);
   p.lane_bits = std::clamp(CeilLog2(CeilDiv(op.length / item, held)), least_bits, most_bits);
   p.column_bits = Min(CeilLog2(op.inner), Max(CeilLog2(kLeastThreads) - p.lane_bits, kColumnBits));
-  const int span = 1 << (p.column_bits + p.lane_bits);
-  p.threads = Max(span, kLeastThreads);
-  const int64_t column_tiles = CeilDiv(op.inner, 1 << p.column_bits),
-                whole_groups = op.outer * column_tiles;
+  p.threads = Max(1 << (p.column_bits + p.lane_bits), kLeastThreads);
+  const int64_t column_tiles = CeilDiv(op.inner, 1 << p.column_bits);
   p.column_tiles = WideDivisor(column_tiles);
+  const int64_t chunk_length = (int64_t{item} << p.lane_bits) * held;
+  return {.params = p,
+          .item = item,
+          .held = held,
+          .groups = op.outer * column_tiles,
+          .chunk_length = chunk_length,
+          .chunks = CeilDiv(op.length, chunk_length)};
+}
 
-  const int64_t round_length = int64_t{item} << p.lane_bits, chunk_length = round_length * held;
-  const int64_t line_chunks = CeilDiv(op.length, chunk_length);
-  const int64_t room = stream.workspace_bytes / kSumBytes / (whole_groups << p.column_bits);
-  const int64_t wanted =
-      line_chunks < kLeastChunksToSplit ? 1 : device.compute_units / whole_groups;
-  const int64_t cuts = Max<int64_t>(std::min({wanted, line_chunks, room}), 1);
-  p.segment_length = cuts == 1 ? op.length : CeilDiv(line_chunks, cuts) * chunk_length;
+void RunLines(const Problem& op, const Lines& lines, int64_t cuts, const Stream& stream) {
+  const Device& device = DeviceOf(stream);
+  LineParams p = lines.params;
+  const int item = lines.item, span = 1 << (p.column_bits + p.lane_bits);
+  p.segment_length = cuts == 1 ? op.length : CeilDiv(lines.chunks, cuts) * lines.chunk_length;
   const int64_t segments = CeilDiv(op.length, p.segment_length);
   p.segments = WideDivisor(segments);
-  p.groups = whole_groups * segments;
+  p.groups = lines.groups * segments;
   p.segment_sums = stream.workspace;
   const int64_t rounds = CeilDiv(p.segment_length / item, 1 << p.lane_bits);
 
   const int scratch = 2 * p.threads * SizeOf(ComputeType(op.dtype));
   const int round_bytes = p.threads * item * op.bytes() * op.inputs;
   if (segments == 1) {
-    p.kept = std::clamp<int64_t>(rounds - held, 0, (device.shared_bytes - scratch) / round_bytes);
+    p.kept =
+        std::clamp<int64_t>(rounds - lines.held, 0, (device.shared_bytes - scratch) / round_bytes);
   }
-  const Kernel kernel{"softmax_lines", op.Named(rows ? "_rows_" : "_columns_")};
+  const Kernel kernel{"softmax_lines", op.Named(item > 1 ? "_rows_" : "_columns_")};
   const LaunchShape shape{CeilDiv(p.groups, p.threads / span), p.threads,
                           scratch + p.kept * round_bytes};
   if (segments > 1) {
@@ -114,7 +134,22 @@ void RunLines(const Problem& op, const Stream& stream) {
 }
 
 void RunProblem(const Problem& op, const Stream& stream) {
-  FitsSlabs(op) ? RunSlabs(op, stream) : RunLines(op, stream);
+  const Planner& planner = stream.planner;
+  const bool fits_slabs = FitsSlabs(op),
+             fits_rows = op.inner == 1 && op.aligned() && !op.is_short();
+  const bool rows = fits_rows && !planner.Forces("columns");
+  const Lines lines = LinesOf(op, rows);
+  const int64_t most = lines.MostCuts(stream.workspace_bytes);
+  const bool is_long = lines.chunks >= kLeastChunksToSplit;
+  const int64_t wanted = is_long ? DeviceOf(stream).compute_units / lines.groups : 1;
+  const Plan plan = planner.Choose(
+      {{"slabs", fits_slabs}, {"rows", rows ? most : 0}, {"columns", rows ? 0 : most}},
+      fits_slabs ? Plan{kSlabs}
+                 : Plan{rows ? kRows : kColumns, std::clamp<int64_t>(wanted, 1, most)});
+  if (plan.path == kSlabs) return RunSlabs(op, stream);
+  if (is_long && most > 1) planner.BudgetSplits(most * lines.segment_bytes());
+  if (planner.forced_path && plan.splits > 1) planner.Reserve(plan.splits * lines.segment_bytes());
+  RunLines(op, lines, plan.splits, stream);
 }
 
 }  // namespace

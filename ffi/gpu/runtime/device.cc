@@ -106,7 +106,22 @@ void Append(std::string& list, const std::string& item) {
 
 }  // namespace
 
-const Device& DeviceOf(const Stream& stream) { return Loaded(stream).device(); }
+const Device& DeviceOf(const Stream& stream) {
+  if (stream.device != kNoDevice) return Loaded(stream).device();
+  static const Device amd{.name = "MI300X",
+                          .architecture = "gfx942",
+                          .family = Family::kCdna,
+                          .wave_size = 64,
+                          .compute_units = 304,
+                          .shared_bytes = 64 << 10};
+  static const Device nvidia{.name = "A100",
+                             .architecture = "sm_80",
+                             .family = Family::kNvidia,
+                             .wave_size = 32,
+                             .compute_units = 108,
+                             .shared_bytes = 163 << 10};
+  return stream.vendor == Vendor::kHip ? amd : nvidia;
+}
 
 std::string Suffix(Dtype dtype) {
   constexpr const char* kSuffixes[] = {"bool", "i8",  "i16",  "i32", "i64", "u8",  "u16", "u32",
@@ -123,7 +138,7 @@ int Alignment(std::initializer_list<const void*> addresses, std::initializer_lis
 
 void Launch(const Stream& stream, const Kernel& kernel, LaunchShape shape, void* params,
             Grid& grid) {
-  if (shape.blocks == 0) return;
+  if (shape.blocks == 0 || stream.planner.dry_run) return;
   // HIP counts a launch's threads in 32 bits; CUDA allows 2^31 - 1 blocks.
   const int64_t most_blocks = INT32_MAX / shape.threads;
   try {

@@ -60,22 +60,29 @@ int64_t GroupSize(const ops::Attention& op) {
 }
 
 template <class C>
-void Attend(const ops::Attention& op, const Pool& pool) {
+void Attend(const ops::Attention& op, const Pool& pool, const Planner& planner) {
   const int64_t group = GroupSize(op), heads = op.batch.count / group, rows = group * op.queries;
   const int64_t tiles = CeilDiv(rows, kTileRows<C>);
-  const auto attend =
-      rows <= Min(kMostSingleRows, kLanes<C> * 3 / 4) ? AttendByRows<C> : AttendInTiles<C>;
 
   // A cache may be mostly empty, so a sample of the heads tells how many keys count.
-  int64_t keys = 0;
-  for (int64_t h = 0; h < heads; h += CeilDiv(heads, kSplitTasks)) {
+  int64_t keys = planner.dry_run ? op.keys : 0;
+  for (int64_t h = 0; h < heads && !planner.dry_run; h += CeilDiv(heads, kSplitTasks)) {
     keys = Max(keys, Head(op, op.batch, h, group).keys());
   }
   const double features = op.head_dim + op.value_dim + 16.;  // An exp is worth 16 products.
   const double head_cost = (keys + 16.) * features * (rows / (6. * kLanes<C>)+0.15);
 
-  const int64_t splits =
-      tiles > 1 ? 1 : Max<int64_t>(Min(kSplitTasks / heads, keys / kLeastSplitKeys), 1);
+  enum { kTiles, kRows };
+  const auto splits_of = [&](int64_t count) {
+    return tiles > 1 ? 1 : Max<int64_t>(Min(kSplitTasks / heads, count / kLeastSplitKeys), 1);
+  };
+  const int64_t most = splits_of(op.keys);
+  const Plan plan = planner.Choose(
+      {{"tiles", most}, {"rows", tiles == 1 ? most : 0}},
+      {rows <= Min(kMostSingleRows, kLanes<C> * 3 / 4) ? kRows : kTiles, splits_of(keys)});
+  if (planner.dry_run) return;
+  const int64_t splits = plan.splits;
+  const auto attend = plan.path == kRows ? AttendByRows<C> : AttendInTiles<C>;
   if (splits == 1) {
     const int threads = UsefulThreads(pool, heads * head_cost);
     const int64_t wanted = threads == 1 ? 1 : CeilDiv(threads * kTasksPerThread, heads);
@@ -121,8 +128,8 @@ template struct Task<double>;
 
 }  // namespace attention
 
-void Run(const ops::Attention& op, const Pool& pool) {
-  WithComputeType(op.dtype, [&]<class C>() { attention::Attend<C>(op, pool); });
+void Run(const ops::Attention& op, const Pool& pool, const Planner& planner) {
+  WithComputeType(op.dtype, [&]<class C>() { attention::Attend<C>(op, pool, planner); });
 }
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA

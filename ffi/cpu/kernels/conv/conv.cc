@@ -22,12 +22,12 @@ void ConvolvePointwise(const Convolution& conv, const Pool& pool) {
     y.out.row = y.addend.row = conv.y.image;
   }
   if (conv.y.channel == 1 && conv.x.image == image * x.row && conv.y.image == image * y.out.row) {
-    return RunProducts({x, w, y, conv.pixels(), conv.filters, conv.channels}, {}, pool);
+    return RunProducts({x, w, y, conv.pixels(), conv.filters, conv.channels}, {}, pool, {});
   }
   const Batch<4> images{
       1, conv.images, {conv.images}, {{0}, {conv.x.image}, {conv.y.image}, {conv.y.image}}};
   RunProducts({w.Transposed(), x.Transposed(), y.Transposed(), conv.filters, image, conv.channels},
-              images, pool);
+              images, pool, {});
 }
 
 bool SuitsPointwise(const Convolution& conv) {
@@ -58,6 +58,15 @@ bool SuitsPlanar(const Convolution& conv) {
   return conv.filters < conv.lanes() * (conv.window.w.output >= 16 ? 2 : 1);
 }
 
+enum PathIndex { kPointwise, kDepthwise, kPlanar, kWinograd, kDirect };
+
+PathIndex PreferredPath(const Convolution& conv) {
+  if (SuitsPointwise(conv)) return kPointwise;
+  if (SuitsDepthwise(conv)) return kDepthwise;
+  if (SuitsPlanar(conv)) return kPlanar;
+  return SuitsWinograd(conv) ? kWinograd : kDirect;
+}
+
 }  // namespace
 
 Convolution Describe(const ops::ConvShape& shape, Address x, Address w, Address y) {
@@ -82,32 +91,42 @@ Convolution Describe(const ops::ConvShape& shape, Address x, Address w, Address 
           shape.highest_precision};
 }
 
-void Convolve(const Convolution& conv, const Pool& pool) {
+void Convolve(const Convolution& conv, const Pool& pool, const Planner& planner) {
   if (conv.channels == 0) {
+    if (planner.dry_run) return;
     return WithComputeType(conv.y.start.dtype, [&]<class F>() { ConvolveNothing<F>(conv); });
   }
-  if (SuitsPointwise(conv)) return ConvolvePointwise(conv, pool);
-  if (SuitsDepthwise(conv)) return ConvolveDepthwise(conv, pool);
-  if (SuitsPlanar(conv)) return ConvolvePlanar(conv, pool);
-  if (SuitsWinograd(conv) && ConvolveWinograd(conv, pool)) return;
+  const Plan plan = planner.Choose({{"pointwise", SuitsPointwise(conv)},
+                                    {"depthwise", SuitsDepthwise(conv)},
+                                    {"planar", true},
+                                    {"winograd", CanUseWinograd(conv)},
+                                    {"direct", true}},
+                                   {PreferredPath(conv)});
+  if (planner.dry_run) return;
+  if (plan.path == kPointwise) return ConvolvePointwise(conv, pool);
+  if (plan.path == kDepthwise) return ConvolveDepthwise(conv, pool);
+  if (plan.path == kPlanar) return ConvolvePlanar(conv, pool);
+  if (plan.path == kWinograd && ConvolveWinograd(conv, pool)) return;
   ConvolveDirect(conv, pool);
 }
 
 }  // namespace products
 
-void Run(const ops::Conv& op, const Pool& pool) {
+void Run(const ops::Conv& op, const Pool& pool, const Planner& planner) {
   using ops::Conv;
-  products::ForEachExample(op, op.batch.count, pool, [&](int64_t example, const Pool& threads) {
-    const auto offsets = op.batch.At(example);
-    const auto at = [&](const void* data, int array) {
-      return products::Address{data, op.dtype} + offsets[array];
-    };
-    auto conv = products::Describe(op, at(op.x, Conv::kX), at(op.w, Conv::kW), at(op.y, Conv::kY));
-    conv.bias = at(op.bias, Conv::kBias);
-    conv.residual = at(op.residual, Conv::kResidual);
-    conv.activation = op.activation;
-    products::Convolve(conv, threads);
-  });
+  products::ForEachExample(
+      op, op.batch.count, pool, planner, [&](int64_t example, const Pool& threads) {
+        const auto offsets = op.batch.At(example);
+        const auto at = [&](const void* data, int array) {
+          return products::Address{data, op.dtype} + offsets[array];
+        };
+        auto conv =
+            products::Describe(op, at(op.x, Conv::kX), at(op.w, Conv::kW), at(op.y, Conv::kY));
+        conv.bias = at(op.bias, Conv::kBias);
+        conv.residual = at(op.residual, Conv::kResidual);
+        conv.activation = op.activation;
+        products::Convolve(conv, threads, planner);
+      });
 }
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA

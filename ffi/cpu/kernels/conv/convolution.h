@@ -120,7 +120,7 @@ struct Boxes {
 Convolution Describe(const ops::ConvShape& shape, Address x, Address w, Address y);
 
 // Chooses among the paths below.
-void Convolve(const Convolution& conv, const Pool& pool);
+void Convolve(const Convolution& conv, const Pool& pool, const Planner& planner);
 
 // Vectors along filters: any convolution with at least one channel.
 void ConvolveDirect(const Convolution& conv, const Pool& pool);
@@ -134,7 +134,8 @@ void ConvolveDepthwise(const Convolution& conv, const Pool& pool);
 
 // 3x3 with a quarter of the multiplications. Returns false if NaN, huge values or zeros spoiled
 // too many tiles to compute again one by one: all of y must then be.
-bool SuitsWinograd(const Convolution& conv);
+bool CanUseWinograd(const Convolution& conv);
+bool SuitsWinograd(const Convolution& conv);  // Whether it also beats ConvolveDirect.
 bool ConvolveWinograd(const Convolution& conv, const Pool& pool);
 
 // Packs the weights of some channels, from filter f of group g on. Rows of the panels go by
@@ -156,7 +157,8 @@ void PackWeights(const Convolution& conv, int64_t g, int64_t f, Span channels, P
 // get a thread each, and few share all threads in turn.
 template <class Body>
 void ForEachExample(const ops::ConvShape& shape, int64_t count, const Pool& pool,
-                    const Body& body) {
+                    const Planner& planner, const Body& body) {
+  if (planner.dry_run) return body(0, pool);  // All examples choose alike.
   const double nanoseconds = FmaNanoseconds<float>(Describe(shape, {}, {}, {}).multiply_adds());
   if (count < 4 * pool.threads && UsefulThreads(pool, nanoseconds) >= Min(count, pool.threads)) {
     for (int64_t example = 0; example < count; ++example) body(example, pool);

@@ -30,7 +30,7 @@ Phase PhaseOf(const ops::WindowAxis& axis, int64_t start) {
 }
 
 // x of `forward` is the result, and its y the operand.
-void InputGrad(const Convolution& forward, const Pool& pool) {
+void InputGrad(const Convolution& forward, const Pool& pool, const Planner& planner) {
   const auto& [h, w] = forward.window;
   const Images& dx = forward.x;
   const Weights& weights = forward.w;
@@ -41,7 +41,7 @@ void InputGrad(const Convolution& forward, const Pool& pool) {
     }
     return true;
   };
-  if (!reaches_all(h, rows) || !reaches_all(w, columns)) {
+  if (!planner.dry_run && !(reaches_all(h, rows) && reaches_all(w, columns))) {
     const int64_t bytes = forward.images * dx.image * dx.start.bytes();
     ParallelRanges(pool, bytes, StreamNanoseconds(1), [&](int64_t begin, int64_t end) {
       __builtin_memset(dx.start.as<char>() + begin, 0, end - begin);
@@ -64,7 +64,7 @@ void InputGrad(const Convolution& forward, const Pool& pool) {
                 {dx.start + dx.Offset(0, 0, i, j), dx.image, dx.channel, rows * dx.row,
                  columns * dx.column},
                 forward.highest_precision},
-               pool);
+               pool, planner);
     }
   }
 }
@@ -72,18 +72,19 @@ void InputGrad(const Convolution& forward, const Pool& pool) {
 }  // namespace
 }  // namespace products
 
-void Run(const ops::ConvInputGrad& op, const Pool& pool) {
+void Run(const ops::ConvInputGrad& op, const Pool& pool, const Planner& planner) {
   using ops::ConvInputGrad;
-  products::ForEachExample(op, op.batch.count, pool, [&](int64_t example, const Pool& threads) {
-    const auto offsets = op.batch.At(example);
-    const auto at = [&](const void* data, int array) {
-      return products::Address{data, op.dtype} + offsets[array];
-    };
-    products::InputGrad(
-        products::Describe(op, at(op.dx, ConvInputGrad::kDx), at(op.w, ConvInputGrad::kW),
-                           at(op.dy, ConvInputGrad::kDy)),
-        threads);
-  });
+  products::ForEachExample(
+      op, op.batch.count, pool, planner, [&](int64_t example, const Pool& threads) {
+        const auto offsets = op.batch.At(example);
+        const auto at = [&](const void* data, int array) {
+          return products::Address{data, op.dtype} + offsets[array];
+        };
+        products::InputGrad(
+            products::Describe(op, at(op.dx, ConvInputGrad::kDx), at(op.w, ConvInputGrad::kW),
+                               at(op.dy, ConvInputGrad::kDy)),
+            threads, planner);
+      });
 }
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA

@@ -81,23 +81,29 @@ void SumGroups(const Convolution& conv, const Boxes& boxes, Span slice, Span gro
 }
 
 template <class F>
-void WeightGrad(const Convolution& conv, const Pool& pool) {
+void WeightGrad(const Convolution& conv, const Pool& pool, const Planner& planner) {
   // The band and the sums of this many rows stay in L2 beside the packed dy.
   constexpr int64_t kMostRows = 288;
   constexpr int64_t kLeastPixels = 1024;  // Adding a slice then costs 1% of computing it.
+  enum { kDirect, kDepthwise };
   const int64_t size = conv.groups * conv.filters * conv.channels * conv.taps();
   if (conv.images == 0) {
-    __builtin_memset(conv.w.start.as<char>(), 0, size * conv.w.start.bytes());
+    if (!planner.dry_run) __builtin_memset(conv.w.start.as<char>(), 0, size * conv.w.start.bytes());
     return;
   }
-  const bool depthwise = conv.channels == 1 && conv.filters == 1 && conv.groups > 1;
+  const bool can_be_depthwise = conv.channels == 1 && conv.filters == 1 && conv.groups > 1;
+  const bool depthwise = can_be_depthwise && !planner.Forces("direct");
   const Boxes boxes(conv, kBlockDepth<F> / 2);
   const Parts groups = Cut(conv.groups, depthwise ? kGroupVectors * kLanes<F> : 1);
   const Parts channels = Cut(conv.channels, Min(kMostRows / conv.taps(), 96));
   const Parts filters = Cut(conv.filters, BlockColumns<F>(kBlockDepth<F>), kPanel<F>);
   const int64_t blocks = groups.count * channels.count * filters.count;
-  const Parts slices =
-      Cut(boxes.count, CeilDiv(boxes.count, Slices(blocks, conv.pixels(), kLeastPixels)));
+  const int64_t splits = Slices(blocks, conv.pixels(), kLeastPixels);
+  const int64_t most = MostSlices(size, conv.pixels(), splits);
+  const Plan plan = planner.Choose({{"direct", most}, {"depthwise", can_be_depthwise ? most : 0}},
+                                   {depthwise ? kDepthwise : kDirect, splits});
+  if (planner.dry_run) return;
+  const Parts slices = Cut(boxes.count, CeilDiv(boxes.count, plan.splits));
   const Scratch<F> partial(slices.count > 1 ? slices.count * size : 0);
 
   const int64_t tasks = slices.count * blocks;
@@ -124,18 +130,20 @@ void WeightGrad(const Convolution& conv, const Pool& pool) {
 }  // namespace
 }  // namespace products
 
-void Run(const ops::ConvWeightGrad& op, const Pool& pool) {
+void Run(const ops::ConvWeightGrad& op, const Pool& pool, const Planner& planner) {
   using ops::ConvWeightGrad;
-  products::ForEachExample(op, op.batch.count, pool, [&](int64_t example, const Pool& threads) {
-    const auto offsets = op.batch.At(example);
-    const auto at = [&](const void* data, int array) {
-      return products::Address{data, op.dtype} + offsets[array];
-    };
-    const auto conv =
-        products::Describe(op, at(op.x, ConvWeightGrad::kX), at(op.dw, ConvWeightGrad::kDw),
-                           at(op.dy, ConvWeightGrad::kDy));
-    WithComputeType(op.dtype, [&]<class F>() { products::WeightGrad<F>(conv, threads); });
-  });
+  products::ForEachExample(
+      op, op.batch.count, pool, planner, [&](int64_t example, const Pool& threads) {
+        const auto offsets = op.batch.At(example);
+        const auto at = [&](const void* data, int array) {
+          return products::Address{data, op.dtype} + offsets[array];
+        };
+        const auto conv =
+            products::Describe(op, at(op.x, ConvWeightGrad::kX), at(op.dw, ConvWeightGrad::kDw),
+                               at(op.dy, ConvWeightGrad::kDy));
+        WithComputeType(op.dtype,
+                        [&]<class F>() { products::WeightGrad<F>(conv, threads, planner); });
+      });
 }
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA

@@ -122,15 +122,19 @@ void ShareInputs(const Convolution& conv, const Pool& pool, SpoiledTiles& spoile
 }  // namespace
 }  // namespace winograd
 
-bool SuitsWinograd(const Convolution& conv) {
+bool CanUseWinograd(const Convolution& conv) {
   const auto suits = [](const ops::WindowAxis& axis) {
     return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1;
   };
+  return !conv.highest_precision && conv.x.start.dtype != Dtype::kF64 && conv.groups == 1 && suits(conv.window.h) &&
+         suits(conv.window.w);
+}
+
+bool SuitsWinograd(const Convolution& conv) {
   constexpr double kPackPixels = 12;  // What packing its weights costs the direct path.
   const double direct = (conv.pixels() + kPackPixels) * conv.taps() * conv.channels *
                         RoundUp(conv.filters, kLanes<float>);
-  return !conv.highest_precision && conv.x.start.dtype != Dtype::kF64 && conv.groups == 1 &&
-         suits(conv.window.h) && suits(conv.window.w) && winograd::Cost(conv) < direct;
+  return CanUseWinograd(conv) && winograd::Cost(conv) < direct;
 }
 
 bool ConvolveWinograd(const Convolution& conv, const Pool& pool) {

@@ -71,18 +71,23 @@ JAX_DEVOPS_SIMD void Emit(Vec<T> (&tile)[R][V], const Output& output, int64_t i,
   }
   if (output.bias.start) AddTerm<T, kUnzipped>(tile, output.bias, 1, i, j, lanes);
   if (output.addend.start) AddTerm<T, kUnzipped>(tile, output.addend, F(output.beta), i, j, lanes);
-  if (output.activation == ops::Activation::kRelu) {
-    JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
-      JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) tile[r][v] = Relu(tile[r][v]);
-    }
-  } else if (output.activation == ops::Activation::kGelu) {
-    Vec<T> spilled[R * V];
-    JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
-      JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) spilled[r * V + v] = tile[r][v];
-    }
-    GeluInPlace(spilled, R * V);
-    JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
-      JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) tile[r][v] = spilled[r * V + v];
+  switch (output.activation) {
+    case ops::Activation::kNone:
+      break;
+    case ops::Activation::kRelu:
+      JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
+        JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) tile[r][v] = Relu(tile[r][v]);
+      }
+      break;
+    case ops::Activation::kGelu: {
+      Vec<T> spilled[R * V];
+      JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
+        JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) spilled[r * V + v] = tile[r][v];
+      }
+      GeluInPlace(spilled, R * V);
+      JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
+        JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) tile[r][v] = spilled[r * V + v];
+      }
     }
   }
   const int64_t stride = output.out.row;

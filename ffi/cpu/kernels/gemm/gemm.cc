@@ -10,7 +10,10 @@ namespace {
 
 using ops::Gemm;
 
-struct Plan {
+// A transposed path computes the transpose of the result.
+enum PathIndex { kPacked, kRows, kColumns, kRowsTransposed, kColumnsTransposed };
+
+struct Partition {
   void (*kernel)(const Product&);
   Parts rows, columns, slices;
   double nanoseconds;  // Of one example.
@@ -27,33 +30,57 @@ void EmptyProduct(const Product& product) {
   Finish(kZeros, 0, product.m, product.n, product.output);
 }
 
-// Dot products end in a sum across lanes, which only a long column repays.
-bool SuitsColumns(const Product& p) {
-  return p.b.row == 1 && p.m <= kSkinnyRows && p.k >= 16 * p.m;
-}
+bool CanStreamRows(const Product& p) { return p.b.column == 1 && p.m <= kSkinnyRows; }
+bool CanStreamColumns(const Product& p) { return p.b.row == 1 && p.m <= kSkinnyRows; }
 
-bool SuitsRows(const Product& p) { return p.b.column == 1 && p.m <= kSkinnyRows; }
+// Dot products end in a sum across lanes, which only a long column repays.
+bool SuitsColumns(const Product& p) { return CanStreamColumns(p) && p.k >= 16 * p.m; }
 
 // Whether the result has too few columns to fill a vector, and its transpose is skinny.
 template <class F>
 bool SuitsTranspose(const Product& p) {
   if (p.n >= p.m || p.n > Max(kLanes<F> / 2, 2)) return false;
-  return SuitsColumns(Transposed(p)) || SuitsRows(Transposed(p));
+  return SuitsColumns(Transposed(p)) || CanStreamRows(Transposed(p));
 }
 
 template <class F>
-Plan PlanSkinny(const Product& p, int64_t examples, const Pool& pool) {
-  const bool by_columns = SuitsColumns(p) && (p.n == 1 || p.b.column != 1);
+Plan PreferredPlan(const Product& given, int64_t examples) {
+  const bool transposed = SuitsTranspose<F>(given);
+  const Product p = transposed ? Transposed(given) : given;
+  // Slices keep the streams along rows long. Each costs a pass over its own sums, and must be deep
+  // enough to dwarf that. Columns are separate streams anyway, so only very long ones are sliced.
+  if (SuitsColumns(p) && (p.n == 1 || p.b.column != 1)) {
+    return {transposed ? kColumnsTransposed : kColumns,
+            Slices(examples * CeilDiv(p.n, 16), p.k, 16384)};
+  }
+  if (CanStreamRows(p)) {
+    return {transposed ? kRowsTransposed : kRows,
+            Slices(examples * CeilDiv(p.n, 1024), p.k, Max(128 * p.m, 32768 / p.n))};
+  }
+  // Slices only if the result has few of the smallest blocks that are worth packing for.
+  return {kPacked, Slices(examples * CeilDiv(p.m, 48) * CeilDiv(p.n, 64), p.k, 2048)};
+}
+
+template <class F>
+Plan ChoosePlan(const Product& p, int64_t examples, const Planner& planner) {
+  const Plan preferred = PreferredPlan<F>(p, examples);
+  const int64_t most = MostSlices(examples * p.m * p.n, p.k, preferred.splits);
+  return planner.Choose({{"packed", most},
+                         {"rows", CanStreamRows(p) ? most : 0},
+                         {"columns", CanStreamColumns(p) ? most : 0},
+                         {"rows_transposed", CanStreamRows(Transposed(p)) ? most : 0},
+                         {"columns_transposed", CanStreamColumns(Transposed(p)) ? most : 0}},
+                        preferred);
+}
+
+template <class F>
+Partition PartitionSkinny(const Product& p, bool by_columns, int64_t slices, int64_t examples,
+                          const Pool& pool) {
   const double elements = double(p.k) * p.n;
   const double nanoseconds =
       StreamNanoseconds(elements * p.b.start.bytes()) + FmaNanoseconds<F>(elements * p.m);
   constexpr int64_t kUnit = kSkinnyVectors * kLanes<F>;
   const int64_t widest = kSkinnySums<F> / p.m / kUnit * kUnit;
-  // Slices keep the streams along rows long. Each costs a pass over its own sums, and must be deep
-  // enough to dwarf that. Columns are separate streams anyway, so only very long ones are sliced.
-  const int64_t slices =
-      by_columns ? Slices(examples * CeilDiv(p.n, 16), p.k, 16384)
-                 : Slices(examples * CeilDiv(p.n, 1024), p.k, Max(128 * p.m, 32768 / p.n));
   const int threads = UsefulThreads(pool, examples * nanoseconds);
   const int64_t tasks = threads == 1 ? 1 : threads * (by_columns ? 8 : 2);
   const int64_t width = CeilDiv(p.n, CeilDiv(tasks, examples * slices));
@@ -63,12 +90,10 @@ Plan PlanSkinny(const Product& p, int64_t examples, const Pool& pool) {
 }
 
 template <class F>
-Plan PlanPacked(const Product& p, int64_t examples, const Pool& pool) {
+Partition PartitionPacked(const Product& p, int64_t splits, int64_t examples, const Pool& pool) {
   constexpr int64_t kMostRows = 1024;  // Bounds the partial sums; packing is 1% of the work here.
   const double nanoseconds = FmaNanoseconds<F>((p.m + 8.0) * RoundUp(p.n, kLanes<F>) * (p.k + 16));
-  // Slices only if the result has few of the smallest blocks that are worth packing for.
-  const int64_t blocks = examples * CeilDiv(p.m, 48) * CeilDiv(p.n, 64);
-  const Parts slices = Cut(p.k, CeilDiv(p.k, Slices(blocks, p.k, 2048)), kLanes<F>);
+  const Parts slices = Cut(p.k, CeilDiv(p.k, splits), kLanes<F>);
   const auto cut_rows = [&](int64_t most) { return Cut(p.m, most, kTileRows); };
   const auto cut_columns = [&](int64_t most) { return Cut(p.n, most, kPanel<F>); };
   const Grid most{Min(p.m, kMostRows),
@@ -79,19 +104,22 @@ Plan PlanPacked(const Product& p, int64_t examples, const Pool& pool) {
 }
 
 template <class F>
-Plan MakePlan(const Product& p, int64_t examples, const Pool& pool) {
+Partition MakePartition(const Product& p, Plan plan, int64_t examples, const Pool& pool) {
   if (p.k == 0) {
     return {EmptyProduct<F>, Cut(p.m, 256), Cut(p.n, kSkinnySums<F>), Cut(0, 1),
             StreamNanoseconds(double(p.m) * p.n * sizeof(F))};
   }
-  if (SuitsRows(p) || SuitsColumns(p)) return PlanSkinny<F>(p, examples, pool);
-  return PlanPacked<F>(p, examples, pool);
+  if (plan.path == kPacked) return PartitionPacked<F>(p, plan.splits, examples, pool);
+  const bool by_columns = plan.path == kColumns || plan.path == kColumnsTransposed;
+  return PartitionSkinny<F>(p, by_columns, plan.splits, examples, pool);
 }
 
 template <class F>
-void RunAs(const Product& given, const Batch<4>& batch, const Pool& pool) {
+void RunAs(const Product& given, const Batch<4>& batch, const Pool& pool, const Planner& planner) {
   constexpr double kTaskNanoseconds = 50;  // The fixed cost, which tiny products consist of.
-  const bool transposed = SuitsTranspose<F>(given);
+  const Plan plan = given.k == 0 ? Plan{kPacked} : ChoosePlan<F>(given, batch.count, planner);
+  if (planner.dry_run) return;
+  const bool transposed = plan.path == kRowsTransposed || plan.path == kColumnsTransposed;
   const Product whole = transposed ? Transposed(given) : given;
   const auto example = [&](int64_t index) {
     const auto offsets = batch.At(index);
@@ -102,26 +130,26 @@ void RunAs(const Product& given, const Batch<4>& batch, const Pool& pool) {
     p.output.out.start = p.output.out.start + offsets[Gemm::kOut];
     return p;
   };
-  const Plan plan = MakePlan<F>(whole, batch.count, pool);
-  const int64_t m = whole.m, n = whole.n, slices = plan.slices.count;
-  const int64_t tasks = slices * plan.rows.count * plan.columns.count;
+  const Partition parts = MakePartition<F>(whole, plan, batch.count, pool);
+  const int64_t m = whole.m, n = whole.n, slices = parts.slices.count;
+  const int64_t tasks = slices * parts.rows.count * parts.columns.count;
   const Scratch<F> partial(slices > 1 ? batch.count * slices * m * n : 0);
 
-  const double nanoseconds = plan.nanoseconds / tasks + kTaskNanoseconds;
+  const double nanoseconds = parts.nanoseconds / tasks + kTaskNanoseconds;
   ParallelRanges(pool, batch.count * tasks, nanoseconds, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       if (tasks == 1) {
-        plan.kernel(example(task));
+        parts.kernel(example(task));
         continue;
       }
       const int64_t index = task / tasks, block = task % tasks / slices, slice = task % slices;
-      const int64_t row = block / plan.columns.count, column = block % plan.columns.count;
-      const int64_t i = plan.rows.Begin(row), j = plan.columns.Begin(column);
-      const int64_t k = plan.slices.Begin(slice);
+      const int64_t row = block / parts.columns.count, column = block % parts.columns.count;
+      const int64_t i = parts.rows.Begin(row), j = parts.columns.Begin(column);
+      const int64_t k = parts.slices.Begin(slice);
       Product p = example(index);
       if (slices > 1) p.output = PlainOutput(&partial[(index * slices + slice) * m * n], n);
-      plan.kernel({p.a.From(i, k), p.b.From(k, j), p.output.From(i, j), plan.rows.Size(row),
-                   plan.columns.Size(column), plan.slices.Size(slice)});
+      parts.kernel({p.a.From(i, k), p.b.From(k, j), p.output.From(i, j), parts.rows.Size(row),
+                    parts.columns.Size(column), parts.slices.Size(slice)});
     }
   });
   if (slices == 1) return;
@@ -137,17 +165,18 @@ void RunAs(const Product& given, const Batch<4>& batch, const Pool& pool) {
 
 }  // namespace
 
-void RunProducts(const Product& first, const Batch<4>& batch, const Pool& pool) {
+void RunProducts(const Product& first, const Batch<4>& batch, const Pool& pool,
+                 const Planner& planner) {
   // Either stride serves along an axis of size 1, and 1 opens more paths.
   Product p = first;
   if (p.m == 1) p.a.row = 1;
   if (p.n == 1) p.b.column = 1;
-  WithComputeType(p.a.start.dtype, [&]<class F>() { RunAs<F>(p, batch, pool); });
+  WithComputeType(p.a.start.dtype, [&]<class F>() { RunAs<F>(p, batch, pool, planner); });
 }
 
 }  // namespace products
 
-void Run(const ops::Gemm& op, const Pool& pool) {
+void Run(const ops::Gemm& op, const Pool& pool, const Planner& planner) {
   const auto matrix = [&](const void* data, ops::MatrixStrides strides) {
     return products::Matrix{{data, op.dtype}, strides.row, strides.column};
   };
@@ -155,7 +184,7 @@ void Run(const ops::Gemm& op, const Pool& pool) {
       matrix(op.out, {op.n, 1}), {}, matrix(op.c, op.c_strides), op.alpha, op.beta, op.activation};
   products::RunProducts(
       {matrix(op.a, op.a_strides), matrix(op.b, op.b_strides), output, op.m, op.n, op.k}, op.batch,
-      pool);
+      pool, planner);
 }
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/batch.h"
+#include "core/planner.h"
 #include "core/pool.h"
 #include "cpu/kernels/gemm/matrix.h"
 
@@ -14,7 +15,8 @@ struct Product {
 };
 
 // Runs a batch of products, whose strides are those of a, b, the addend and the result.
-void RunProducts(const Product& first, const Batch<4>& batch, const Pool& pool);
+void RunProducts(const Product& first, const Batch<4>& batch, const Pool& pool,
+                 const Planner& planner);
 
 // The three ways in which one thread computes a product with k > 0.
 

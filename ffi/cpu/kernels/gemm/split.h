@@ -35,6 +35,14 @@ inline int64_t Slices(int64_t blocks, int64_t depth, int64_t least) {
   return depth < 2 * least ? 1 : Clamp(kTasks / blocks, 1, depth / least);
 }
 
+// The most slices that a plan may ask for, each with `sums` partial sums of its own.
+inline int64_t MostSlices(int64_t sums, int64_t depth, int64_t preferred) {
+  // Beyond these, adding the slices costs more than any machine gains from them.
+  constexpr int64_t kLeastDepth = 256, kMostSums = 4 << 20, kMostSlices = 64;
+  if (depth < 2 * kLeastDepth) return preferred;
+  return Clamp(Min(depth / kLeastDepth, kMostSums / sums), preferred, Max(kMostSlices, preferred));
+}
+
 struct Grid {
   int64_t rows, columns;  // The limits to pass to the two cuts.
 };

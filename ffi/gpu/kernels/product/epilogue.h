@@ -25,12 +25,16 @@ JAX_DEVOPS_DEVICE void AddScaled(Pack<Compute<T>, N>& values, Compute<T> scale, 
 template <class T, int N>
 JAX_DEVOPS_DEVICE void ActivateAndStore(T* to, Pack<Compute<T>, N> values,
                                         ops::Activation activation) {
-  if (activation == ops::Activation::kGelu) {
+  switch (activation) {
+    case ops::Activation::kNone:
+      break;
+    case ops::Activation::kGelu:
 #pragma unroll
-    for (auto& value : values.of) value = Gelu(value);
-  } else if (activation == ops::Activation::kRelu) {
+      for (auto& value : values.of) value = Gelu(value);
+      break;
+    case ops::Activation::kRelu:
 #pragma unroll
-    for (auto& value : values.of) value = Relu(value);
+      for (auto& value : values.of) value = Relu(value);
   }
   Pack<T, N> results;
 #pragma unroll

@@ -4,6 +4,7 @@
 
 #include "gpu/launch.h"
 #include "gpu/launchers/product/correlation.h"
+#include "gpu/launchers/product/plan.h"
 
 namespace jax_devops::gpu {
 namespace product {
@@ -45,6 +46,27 @@ Correlation Describe(const ops::ConvShape& op, Tensor x, Tensor w, Tensor y) {
   return {x, w, y, ConvAxisOf(down), ConvAxisOf(across), {}, {}};
 }
 
+// Groups this narrow would leave a tile mostly empty, though a plan may still ask for one.
+bool IsDepthwise(const Correlation& c, const Planner& planner) {
+  constexpr int64_t kMostWeights = 8;
+  const int64_t weights = c.w[kChannel].size * c.w[kOuter].size;
+  const bool asks_for_tiles = planner.forced_path && !planner.Forces(kDepthwise);
+  return weights == 0 || (weights <= kMostWeights && !asks_for_tiles);
+}
+
+int64_t Pixels(const Tensor& image) { return image[kOuter].size * image[kY].size * image[kX].size; }
+
+// Budgets the partial sums of y, and copies x and w where that allows wide loads.
+void PrepareTiles(Correlation& c, int64_t examples, Workspace& workspace, const Stream& stream) {
+  BudgetPartials({.dtype = c.x.dtype,
+                  .m = examples * Pixels(c.y),
+                  .n = c.w[kOuter].size,
+                  .k = c.w[kY].size * c.w[kX].size * c.w[kChannel].size,
+                  .examples = c.w[kGroup].size},
+                 stream);
+  RepackInputs(c, workspace, stream);
+}
+
 void Outputs(const Correlation& c, bool depthwise, Workspace workspace, const Stream& stream) {
   depthwise ? DepthwiseOutputs(c, stream) : ImplicitOutputs(c, workspace, stream);
 }
@@ -83,8 +105,8 @@ void Conv(const ops::Conv& op, const Stream& stream) {
   c.residual = array(op.residual, op.kResidual);
   c.activation = op.activation;
   Workspace workspace(stream);
-  const bool depthwise = IsDepthwise(c);
-  if (!depthwise) RepackInputs(c, workspace, stream);
+  const bool depthwise = IsDepthwise(c, stream.planner);
+  if (!depthwise) PrepareTiles(c, op.batch.count, workspace, stream);
   Outputs(c, depthwise, workspace, stream);
 }
 
@@ -100,8 +122,8 @@ void InputGrad(const ops::ConvInputGrad& op, const Stream& stream) {
          op.batch.count * op.images * op.channels * h.input * w.input * SizeOf(op.dtype));
   }
   Workspace workspace(stream);
-  const bool depthwise = IsDepthwise(whole);
-  if (!depthwise) RepackInputs(whole, workspace, stream);
+  const bool depthwise = IsDepthwise(whole, stream.planner);
+  if (!depthwise) PrepareTiles(whole, op.batch.count, workspace, stream);
   for (const Phase& row : rows) {
     for (const Phase& column : columns) {
       Correlation c = whole;
@@ -122,8 +144,18 @@ void WeightGrad(const ops::ConvWeightGrad& op, const Stream& stream) {
       Describe(op, array(op.x, op.kX), array(op.dw, op.kDw), array(op.dy, op.kDy));
   if (c.x.empty()) {
     const int64_t weights = op.filters * c.w[kChannel].size * c.down.taps * c.across.taps;
-    Zero(stream, op.dw, op.batch.count * weights * SizeOf(op.dtype));
-  } else if (IsDepthwise(c)) {
+    return Zero(stream, op.dw, op.batch.count * weights * SizeOf(op.dtype));
+  }
+  const bool depthwise = IsDepthwise(c, stream.planner);
+  // A copy for the tiles pads the channels, at most to the 8 of a 16-bit pack.
+  const int64_t channels = depthwise ? c.w[kChannel].size : CeilDiv(c.w[kChannel].size, 8) * 8;
+  BudgetPartials({.dtype = op.dtype,
+                  .m = c.down.taps * c.across.taps * channels,
+                  .n = c.w[kOuter].size,
+                  .k = Pixels(c.y),
+                  .examples = op.batch.count * op.groups},
+                 stream);
+  if (depthwise) {
     DepthwiseWeights(c, Workspace(stream), stream);
   } else {
     ImplicitWeights(c, Workspace(stream), stream);

@@ -15,9 +15,6 @@ struct Correlation {
   ops::Activation activation = ops::Activation::kNone;
 };
 
-// Whether the groups are so narrow that the depthwise kernels beat a mostly empty tile.
-inline bool IsDepthwise(const Correlation& c) { return c.w[kChannel].size * c.w[kOuter].size <= 8; }
-
 // Replaces x and w by copies where that lets ImplicitOutputs use 16-byte loads and there is room.
 void RepackInputs(Correlation& c, Workspace& workspace, const Stream& stream);
 

@@ -23,6 +23,7 @@ bool ChannelsLast(const Tensor& image) {
 }  // namespace
 
 void DepthwiseOutputs(const Correlation& c, const Stream& stream) {
+  ChooseDepthwise(/*preferred_splits=*/1, /*most_splits=*/1, stream);
   const Dtype dtype = c.x.dtype;
   const int64_t filters = c.w[kOuter].size;
   const bool packed = dtype != Dtype::kF64 && filters == 1 && c.w[kChannel].size == 1 &&
@@ -84,12 +85,15 @@ void DepthwiseWeights(const Correlation& c, Workspace workspace, const Stream& s
 
   const int64_t wanted =
       CeilDiv(kBlocksPerUnit * DeviceOf(stream).compute_units, p.blocks.count * p.batch.count);
-  const int64_t room = workspace.bytes() / (p.batch.count * p.weights * SizeOf(ComputeType(dtype)));
+  const int64_t split_bytes = p.batch.count * p.weights * SizeOf(ComputeType(dtype));
+  const int64_t useful = Max<int64_t>(p.pixels / (kThreads / lanes * kThreadPixels), 1);
   const int64_t splits =
-      Max<int64_t>(Min(Min(wanted, room), p.pixels / (kThreads / lanes * kThreadPixels)), 1);
+      ChooseDepthwise(Max<int64_t>(Min(Min(wanted, workspace.bytes() / split_bytes), useful), 1),
+                      Min(useful, MostSplits(dtype, split_bytes, workspace)), stream);
+  if (splits > 1 && stream.planner.forced_path) workspace.Reserve(splits * split_bytes);
   p.splits = WideDivisor(splits);
   p.split_pixels = CeilDiv(p.pixels, splits);
-  p.partials = splits > 1 ? workspace.Take(workspace.bytes()) : nullptr;
+  p.partials = splits > 1 ? workspace.data() : nullptr;
   p.blocks.Add(splits * p.batch.count, {0, 0, 0, 1});
   Launch(stream, {"depthwise", "depthwise_grad_" + Suffix(dtype)}, {p.blocks.count, kThreads}, p);
 

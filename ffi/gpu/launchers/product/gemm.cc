@@ -8,7 +8,7 @@ namespace product {
 namespace {
 
 // An unaligned operand is worth copying if it is multiplied by at least this many rows or columns,
-// and has at least this many elements. jax_devops/backend/gpu_products.py reserves the room.
+// and has at least this many elements.
 constexpr int64_t kRepackReuse = 128, kRepackElements = 1 << 14;
 
 // A's rows or B's columns. The contiguous axis is the tensor's kChannel, and the other its kOuter.
@@ -31,17 +31,14 @@ void Align(Tensor& tensor, int64_t reuse, Workspace& workspace, const Stream& st
   if (RepackedBytes(tensor) <= workspace.bytes()) tensor = Repack(tensor, workspace, stream);
 }
 
-Plan PlanFor(const Problem& problem, bool aligned, const Stream& stream,
-             const Workspace& workspace) {
-  const Device& device = DeviceOf(stream);
-  if (problem.dtype == Dtype::kF64) {
-    return ChoosePlan(problem, {TileKind::kPlain}, device, workspace.bytes());
-  }
-  if (!aligned) {
-    return ChoosePlan(problem, {TileKind::kSmall, TileKind::kSkinny}, device, workspace.bytes());
-  }
-  return ChoosePlan(problem, {TileKind::kLarge, TileKind::kSmall, TileKind::kSkinny}, device,
-                    workspace.bytes());
+Tiling TilingFor(const Problem& problem, bool aligned, const Workspace& workspace,
+                 const Stream& stream) {
+  const auto choose = [&](std::initializer_list<TileKind> kinds) {
+    return ChooseTiling(problem, kinds, /*may_transpose=*/true, workspace, stream);
+  };
+  if (problem.dtype == Dtype::kF64) return choose({TileKind::kPlain});
+  if (!aligned) return choose({TileKind::kSmall, TileKind::kSkinny});
+  return choose({TileKind::kLarge, TileKind::kSmall, TileKind::kSkinny});
 }
 
 void Gemm(const ops::Gemm& op, const Stream& stream) {
@@ -63,13 +60,15 @@ void Gemm(const ops::Gemm& op, const Stream& stream) {
   const bool aligned = a.tensor.IsPacked(kChannel) && b.tensor.IsPacked(kChannel);
   const bool packed = out.IsPacked(kChannel) && (op.c_strides.column == 0 || c.IsPacked(kChannel));
 
-  Plan plan =
-      PlanFor({op.dtype, op.m, op.n, op.k, op.batch.count, op.n == 1}, aligned, stream, workspace);
-  const Plan turned =
-      PlanFor({op.dtype, op.n, op.m, op.k, op.batch.count, true}, aligned, stream, workspace);
-  const bool turn = turned.cycles < plan.cycles;
-  if (turn) {
-    plan = turned;
+  const Problem problem{.dtype = op.dtype,
+                        .m = op.m,
+                        .n = op.n,
+                        .k = op.k,
+                        .examples = op.batch.count,
+                        .rows_fastest = op.n == 1};
+  BudgetPartials(problem, stream);
+  const Tiling tiling = TilingFor(problem, aligned, workspace, stream);
+  if (tiling.transposed) {
     std::swap(a, b);
     std::swap(c[kOuter], c[kChannel]);
     std::swap(out[kOuter], out[kChannel]);
@@ -95,12 +94,12 @@ void Gemm(const ops::Gemm& op, const Stream& stream) {
   p.out.beta = op.beta;
   p.out.activation = op.activation;
   p.out.linear_rows = true;
-  p.out.rows_fastest = turn || op.n == 1;
+  p.out.rows_fastest = tiling.transposed || op.n == 1;
   p.out.packed = packed;
   p.out.row_steps.last = out[kOuter].stride;
   p.out.column_stride = out[kChannel].stride;
   AddBatch(p.batch, a.tensor, b.tensor, c, Tensor(), out);
-  LaunchProduct("gemm", p, op.dtype, plan, workspace, stream);
+  LaunchProduct("gemm", p, op.dtype, tiling, workspace, stream);
 }
 
 }  // namespace

@@ -73,10 +73,15 @@ void LaunchWith(std::initializer_list<TileKind> kinds, const Implicit& implicit,
       .width = Index(c.across.input),
       .b_terms = b_terms,
       .b_column = b_column};
-  const Problem problem{c.x.dtype, product.m,           product.n,
-                        product.k, product.batch.count, product.out.rows_fastest};
-  LaunchProduct("conv", GatherProduct<Index>{product, gather}, c.x.dtype,
-                ChoosePlan(problem, kinds, DeviceOf(stream), workspace.bytes()), workspace, stream);
+  const Problem problem{.dtype = c.x.dtype,
+                        .m = product.m,
+                        .n = product.n,
+                        .k = product.k,
+                        .examples = product.batch.count,
+                        .rows_fastest = product.out.rows_fastest};
+  const Tiling tiling = ChooseTiling(problem, kinds, /*may_transpose=*/false, workspace, stream);
+  LaunchProduct("conv", GatherProduct<Index>{product, gather}, c.x.dtype, tiling, workspace,
+                stream);
 }
 
 void LaunchImplicit(Implicit& implicit, const Correlation& c, Workspace workspace,

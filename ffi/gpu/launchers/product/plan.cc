@@ -1,11 +1,13 @@
 #include "gpu/launchers/product/plan.h"
 
+#include <algorithm>
+#include <array>
 #include <limits>
 
 namespace jax_devops::gpu::product {
 namespace {
 
-// A rough model of a compute unit, in cycles. It has only to rank a few plans.
+// A rough model of a compute unit, in cycles. It has only to rank a few tilings.
 constexpr double kMatrixProductsPerCycle = 1600, kPlainProductsPerCycle = 128;
 constexpr double kBytesPerCycle = 50;
 constexpr double kResultsPerCycle = 8;
@@ -16,6 +18,26 @@ constexpr double kLaunchCycles = 4000;  // Of the kernel that adds the partial s
 // patch that is about square.
 constexpr int64_t kBandHeight = 8;
 
+// Partial sums that keep the largest GPU busy: about two tiles for each of 304 compute units.
+constexpr int64_t kBusySums = 5 << 20;
+// A shorter share of the summed axis costs more to write and add than it saves.
+constexpr int64_t kLeastSplitTerms = 128;
+constexpr int64_t kMostBudgetedSplits = 512;
+
+// The tiles in the order of TileKind, then the same transposed, then depthwise.
+constexpr int kKinds = 4, kDepthwisePath = 2 * kKinds;
+constexpr std::array<Path, kDepthwisePath + 1> kPaths{{{"large", 0},
+                                                       {"small", 0},
+                                                       {"skinny", 0},
+                                                       {"plain", 0},
+                                                       {"large_transposed", 0},
+                                                       {"small_transposed", 0},
+                                                       {"skinny_transposed", 0},
+                                                       {"plain_transposed", 0},
+                                                       {kDepthwise, 0}}};
+
+int PathOf(TileKind kind, bool transposed) { return static_cast<int>(kind) + transposed * kKinds; }
+
 // Partial sums are stored in whole packs of results.
 int64_t PartialPitch(int64_t fast_size) { return CeilDiv(fast_size, 8) * 8; }
 
@@ -24,61 +46,123 @@ double SplitBytes(const Problem& p) {
          PartialPitch(p.rows_fastest ? p.m : p.n) * SizeOf(ComputeType(p.dtype));
 }
 
-double Cycles(const Problem& problem, const Plan& plan, int64_t tiles, const Device& device) {
-  const TileShape& tile = plan.tile;
+double Cycles(const Problem& problem, const Tiling& tiling, int64_t tiles, const Device& device) {
+  const TileShape& tile = tiling.tile;
   const int bytes = SizeOf(problem.dtype);
   const bool matrix = bytes == 2 && device.family != Family::kRdna2;
   const double area = tile.rows * tile.columns;
   const double per_term = area / (matrix ? kMatrixProductsPerCycle : kPlainProductsPerCycle) +
                           (tile.rows + tile.columns) * bytes / kBytesPerCycle;
-  const double block = plan.split_terms * per_term + area / kResultsPerCycle + kBlockCycles;
+  const double block = tiling.split_terms * per_term + area / kResultsPerCycle + kBlockCycles;
   // A block that was meant to have a neighbour leaves some latency unhidden when alone.
-  const double in_turn =
-      Max<double>(CeilDiv(tiles * plan.splits, device.compute_units), 0.5 + 0.5 * tile.resident);
-  if (plan.splits == 1) return in_turn * block;
-  return in_turn * block + kLaunchCycles +
-         4 * plan.splits * SplitBytes(problem) / (kBytesPerCycle * device.compute_units);
+  const double rounds =
+      Max<double>(CeilDiv(tiles * tiling.splits, device.compute_units), 0.5 + 0.5 * tile.resident);
+  if (tiling.splits == 1) return rounds * block;
+  return rounds * block + kLaunchCycles +
+         4 * tiling.splits * SplitBytes(problem) / (kBytesPerCycle * device.compute_units);
+}
+
+int64_t Steps(const Problem& problem, const TileShape& tile) {
+  return Max<int64_t>(CeilDiv(problem.k, tile.depth), 1);
+}
+
+// With as many of the wanted splits as get a step.
+Tiling Split(const Problem& problem, Tiling tiling, int64_t wanted) {
+  const int64_t steps = Steps(problem, tiling.tile), split_steps = CeilDiv(steps, wanted);
+  tiling.splits = CeilDiv(steps, split_steps);
+  tiling.split_terms = split_steps * tiling.tile.depth;
+  return tiling;
 }
 
 }  // namespace
 
-Plan ChoosePlan(const Problem& problem, std::initializer_list<TileKind> kinds, const Device& device,
-                int64_t workspace_bytes) {
-  const int64_t most_splits = Max(1., workspace_bytes / SplitBytes(problem));
-  Plan best{};
+Tiling ChooseTiling(const Problem& given, std::initializer_list<TileKind> kinds, bool may_transpose,
+                    const Workspace& workspace, const Stream& stream) {
+  const Device& device = DeviceOf(stream);
+  const Planner& planner = stream.planner;
+  const int bytes = SizeOf(given.dtype);
+  const Problem problems[] = {given,
+                              {.dtype = given.dtype,
+                               .m = given.n,
+                               .n = given.m,
+                               .k = given.k,
+                               .examples = given.examples,
+                               .rows_fastest = true}};
+  const auto unsplit = [&](TileKind kind, bool transposed) {
+    return Tiling{.kind = kind,
+                  .transposed = transposed,
+                  .tile = ShapeOf(kind, bytes, device.family),
+                  .splits = 1,
+                  .split_terms = 0,
+                  .cycles = 0};
+  };
+  auto paths = kPaths;
+  Tiling best{};
   best.cycles = std::numeric_limits<double>::infinity();
-  for (const TileKind kind : kinds) {
-    const TileShape tile = ShapeOf(kind, SizeOf(problem.dtype), device.family);
-    if (SharedBytes(tile, SizeOf(problem.dtype)) > device.shared_bytes) continue;
-    const int64_t tiles =
-        CeilDiv(problem.m, tile.rows) * CeilDiv(problem.n, tile.columns) * problem.examples;
-    const int64_t steps = Max<int64_t>(CeilDiv(problem.k, tile.depth), 1);
-    // No split, and those that give every compute unit up to four blocks.
-    for (int64_t blocks = 0; blocks <= 4; ++blocks) {
-      const int64_t wanted =
-          Min(Max<int64_t>(blocks * device.compute_units / tiles, 1), most_splits);
-      const int64_t split_steps = CeilDiv(steps, wanted);
-      Plan plan{kind, tile, CeilDiv(steps, split_steps), split_steps * tile.depth, 0};
-      plan.cycles = Cycles(problem, plan, tiles, device);
-      if (plan.cycles < best.cycles) best = plan;
+  for (int transposed = 0; transposed <= may_transpose; ++transposed) {
+    const Problem& problem = problems[transposed];
+    const int64_t room = Max(1., workspace.bytes() / SplitBytes(problem));
+    const int64_t most_splits = MostSplits(problem.dtype, SplitBytes(problem), workspace);
+    for (const TileKind kind : kinds) {
+      const Tiling whole = unsplit(kind, transposed);
+      const TileShape& tile = whole.tile;
+      if (SharedBytes(tile, bytes) > device.shared_bytes) continue;
+      paths[PathOf(kind, transposed)].most_splits = Min(Steps(problem, tile), most_splits);
+      const int64_t tiles =
+          CeilDiv(problem.m, tile.rows) * CeilDiv(problem.n, tile.columns) * problem.examples;
+      // No split, and those that give every compute unit up to four blocks.
+      for (int64_t blocks = 0; blocks <= 4; ++blocks) {
+        const int64_t wanted = Max<int64_t>(blocks * device.compute_units / tiles, 1);
+        Tiling tiling = Split(problem, whole, Min(wanted, room));
+        tiling.cycles = Cycles(problem, tiling, tiles, device);
+        if (tiling.cycles < best.cycles) best = tiling;
+      }
     }
   }
-  return best;
+  const Plan plan =
+      planner.Choose(paths.data(), paths.size(), {PathOf(best.kind, best.transposed), best.splits});
+  if (!planner.Forces(paths[plan.path].name)) return best;
+  const bool transposed = plan.path >= kKinds;
+  const Problem& problem = problems[transposed];
+  if (plan.splits > 1) workspace.Reserve(plan.splits * SplitBytes(problem));
+  return Split(problem, unsplit(static_cast<TileKind>(plan.path % kKinds), transposed),
+               plan.splits);
 }
 
-LaunchShape Divide(Product& product, Dtype dtype, const Plan& plan, Workspace workspace) {
-  const int64_t row_tiles = CeilDiv(product.m, plan.tile.rows);
-  const int64_t column_tiles = CeilDiv(product.n, plan.tile.columns);
+int64_t ChooseDepthwise(int64_t preferred_splits, int64_t most_splits, const Stream& stream) {
+  auto paths = kPaths;
+  paths[kDepthwisePath].most_splits = most_splits;
+  return stream.planner.Choose(paths.data(), paths.size(), {kDepthwisePath, preferred_splits})
+      .splits;
+}
+
+int64_t MostSplits(Dtype dtype, double split_bytes, const Workspace& workspace) {
+  return Max(1., Min(workspace.bytes(), kBusySums * SizeOf(ComputeType(dtype))) / split_bytes);
+}
+
+void BudgetPartials(const Problem& p, const Stream& stream) {
+  if (!stream.planner.dry_run) return;
+  // The result may come to lie either way.
+  const double sums =
+      double(p.examples) * Max(double(p.m) * PartialPitch(p.n), double(p.n) * PartialPitch(p.m));
+  const int64_t splits =
+      std::min({p.k / kLeastSplitTerms, int64_t(kBusySums / sums), kMostBudgetedSplits});
+  if (splits > 1) stream.planner.BudgetSplits(splits * sums * SizeOf(ComputeType(p.dtype)));
+}
+
+LaunchShape Divide(Product& product, Dtype dtype, const Tiling& tiling, Workspace workspace) {
+  const int64_t row_tiles = CeilDiv(product.m, tiling.tile.rows);
+  const int64_t column_tiles = CeilDiv(product.n, tiling.tile.columns);
   const int64_t bands = CeilDiv(row_tiles, kBandHeight), height = CeilDiv(row_tiles, bands);
   product.band_height = WideDivisor(height);
   product.column_tiles = WideDivisor(column_tiles);
   product.bands = WideDivisor(bands);
-  product.splits = WideDivisor(plan.splits);
-  product.split_terms = plan.split_terms;
-  product.partials = plan.splits > 1 ? workspace.Take(workspace.bytes()) : nullptr;
+  product.splits = WideDivisor(tiling.splits);
+  product.split_terms = tiling.split_terms;
+  product.partials = tiling.splits > 1 ? workspace.data() : nullptr;
   product.partial_pitch = PartialPitch(product.out.rows_fastest ? product.m : product.n);
-  return {height * column_tiles * bands * plan.splits * product.batch.count, kThreads,
-          SharedBytes(plan.tile, SizeOf(dtype))};
+  return {height * column_tiles * bands * tiling.splits * product.batch.count, kThreads,
+          SharedBytes(tiling.tile, SizeOf(dtype))};
 }
 
 void SumPartials(const Product& product, Dtype dtype, const Stream& stream) {

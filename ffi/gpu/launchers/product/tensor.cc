@@ -41,7 +41,7 @@ void Tensor::Slice(int axis, int64_t first, int64_t step, int64_t count) {
   axes[axis] = {count, count > 1 ? axes[axis].stride * step : 0};
 }
 
-Workspace::Workspace(const Stream& stream) {
+Workspace::Workspace(const Stream& stream) : planner_(&stream.planner) {
   const int64_t skipped =
       Min<int64_t>(-reinterpret_cast<uintptr_t>(stream.workspace) % 16, stream.workspace_bytes);
   next_ = static_cast<char*>(stream.workspace) + skipped;
@@ -49,6 +49,8 @@ Workspace::Workspace(const Stream& stream) {
 }
 
 void* Workspace::Take(int64_t bytes) {
+  Reserve(bytes);
+  taken_ += bytes;
   next_ += bytes;
   bytes_ -= bytes;
   return next_ - bytes;

@@ -54,11 +54,15 @@ class Workspace {
  public:
   explicit Workspace(const Stream& stream);
   int64_t bytes() const { return bytes_; }
+  void* data() const { return next_; }
   void* Take(int64_t bytes);
+  // Tells the planner that the next `bytes` will be used, without taking them.
+  void Reserve(int64_t bytes) const { planner_->Reserve(taken_ + bytes); }
 
  private:
+  const Planner* planner_;
   char* next_;
-  int64_t bytes_;
+  int64_t bytes_, taken_ = 0;
 };
 
 // What Repack takes of the workspace.
