@@ -6,24 +6,54 @@ PIP := $(VENV)/bin/python -m pip --disable-pip-version-check --quiet
 PYTEST := $(VENV)/bin/python -m pytest -q -n auto --dist worksteal
 NATIVE_SOURCES = $(shell find ffi tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.hip')
 
-.PHONY: setup run test test-ci test-huge test-sanitized test-wheel lint format bench docs wheel clean
+# What a build's options are reset to, and what `make run` and `make rocm` leave out.
+EVERYTHING := -C 'cmake.args=-UJAX_DEVOPS_*_ARCHS;-UJAX_DEVOPS_CPU_ISAS'
+THIS_CPU := -C cmake.define.JAX_DEVOPS_CPU_ISAS=native -C cmake.define.JAX_DEVOPS_CUDA_ARCHS=
+INSTALL := $(PIP) install --no-build-isolation --no-deps --editable . \
+    -C build-dir=build/cmake -C cmake.define.JAX_DEVOPS_WERROR=ON
+# Folders are prerequisites too, so that adding or removing a file builds again.
+BUILD_INPUTS := CMakeLists.txt $(shell find cmake ffi)
+ROCM := build/rocm
+ROCM_PIP := $(PIP) --python $(ROCM)/venv/bin/python
+
+.PHONY: setup run rocm test test-ci test-huge test-sanitized test-wheel test-rocm lint format bench \
+    docs wheel clean
 
 setup: build/installed
 
-$(VENV)/ready: pyproject.toml
+$(VENV)/can-build: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) install 'pip>=25.1'
+	$(PIP) install --no-compile --group build --group classify
+	touch $@
+
+$(VENV)/ready: $(VENV)/can-build
 	$(PIP) install --no-compile --group dev
 	touch $@
 
-# Folders are prerequisites too, so that adding or removing a file builds again.
-build/installed: $(VENV)/ready CMakeLists.txt $(shell find cmake ffi)
-	$(PIP) install --no-build-isolation --no-deps --editable . \
-	    -C build-dir=build/cmake -C cmake.define.JAX_DEVOPS_WERROR=ON
+build/installed: $(VENV)/ready $(BUILD_INPUTS)
+	$(INSTALL) $(EVERYTHING)
 	touch $@
 
-run: setup
+build/installed-for-this-cpu: $(VENV)/can-build $(BUILD_INPUTS)
+	$(INSTALL) $(THIS_CPU) -C cmake.define.JAX_DEVOPS_HIP_ARCHS=
+	touch $@
+
+# Once everything has been built, it stays so.
+run: $(or $(wildcard build/installed),build/installed-for-this-cpu)
 	$(VENV)/bin/python examples/classify.py $(PHOTOS)
+
+# pip picks the newest JAX whose plugin it can find.
+$(ROCM)/installed: $(VENV)/ready $(BUILD_INPUTS)
+	python=$$(.ci/new-python) && $$python -m venv --without-pip $(ROCM)/venv
+	$(ROCM_PIP) install --no-compile --editable '.[rocm7-local]' --group classify \
+	    -C build-dir=$(ROCM)/cmake $(THIS_CPU) -C cmake.define.JAX_DEVOPS_HIP_ARCHS=gfx942
+	touch $@
+
+# AMD's own JAX plugin, on an emulated gfx942.
+rocm: $(ROCM)/installed
+	@JAX_DEVOPS_BUILD_DIR=$(CURDIR)/$(ROCM)/cmake $(VENV)/bin/python -m tests.rocm \
+	    $(ROCM)/venv/bin/python $(or $(ARGS),examples/classify.py $(PHOTOS))
 
 test: setup
 	$(PYTEST) $(ARGS)
@@ -39,9 +69,16 @@ test-huge: setup
 test-sanitized: setup
 	.ci/sanitize
 
-# Needs Python 3.12 or later for the newest JAX; see the script.
-test-wheel: setup
+# This and `make rocm` need Python 3.12 or later; see .ci/new-python.
+build/wheel/built-at: $(VENV)/ready $(BUILD_INPUTS) $(shell find jax_devops -name '*.py')
+	.ci/build-wheel
+	touch $@
+
+test-wheel: build/wheel/built-at
 	.ci/wheel
+
+test-rocm: build/wheel/built-at
+	.ci/rocm
 
 lint: $(VENV)/ready
 	$(VENV)/bin/ruff check

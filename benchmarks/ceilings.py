@@ -11,12 +11,15 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from benchmarks.machine import cores
 from jax_devops import _native
 from jax_devops.core.samples import Sample
+
+T = TypeVar("T")
 
 _VECTOR_BYTES = {"avx512": 64, "avx2": 32, "baseline": 16}
 SIZES = [2**power for power in (16, 18, 20, 22, 23, 24, 25, 26, 27, 28)]
@@ -73,20 +76,26 @@ class Bandwidth:
     copy: float
 
 
-@functools.cache
-def bandwidth(size: int) -> Bandwidth:
-    """With `size` bytes in use, spread over all cores."""
+def bandwidth(size: int, trials: int = _BANDWIDTH_TRIALS) -> Bandwidth:
+    """At this moment, with `size` bytes in use, spread over all cores."""
+    size = max(size, SIZES[0])
     floats, rounds = size // 4 // cores(), max(_TRIAL_BYTES * cores() // 2 // size, 1)
     loops = (_loops().read_floats, _loops().copy_floats)
-    return Bandwidth(
-        *(_best_rate(loop, floats, cores(), _BANDWIDTH_TRIALS, floats, rounds) for loop in loops)
-    )
+    return Bandwidth(*(_best_rate(loop, floats, cores(), trials, floats, rounds) for loop in loops))
 
 
-def least_seconds(case: Sample) -> tuple[float, str]:
-    """The time that the binding ceiling allows, and that ceiling's name."""
-    # The measured size below is at least as fast as the case's own, so this stays a ceiling.
-    rates = bandwidth(max((size for size in SIZES if size <= case.bytes), default=SIZES[0]))
-    written = case.result.size * case.result.dtype.itemsize
-    rate = max(rates.read, rates.copy) if 4 * written < case.bytes else rates.copy
-    return max((case.flops / flops(cores()), "FMA"), (case.bytes / rate, "memory"))
+def beside(case: Sample, race: Callable[[], T]) -> tuple[T, tuple[float, str]]:
+    """What `race` returns, and the time that the binding ceiling allows, with its name.
+
+    A shared machine's bandwidth drifts, and depends on how much of the case its caches hold. So it
+    is measured for the case's own bytes, just before and just after the race.
+    """
+    mostly_reads = 4 * case.result.size * case.result.dtype.itemsize < case.bytes
+
+    def rate() -> float:
+        rates = bandwidth(case.bytes, _BANDWIDTH_TRIALS // 3)
+        return max(rates.read, rates.copy) if mostly_reads else rates.copy
+
+    before, result, after = rate(), race(), rate()
+    memory = case.bytes / max(before, after)
+    return result, max((case.flops / flops(cores()), "FMA"), (memory, "memory"))

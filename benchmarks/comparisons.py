@@ -1,5 +1,6 @@
 """Suites that race single ops against the peers."""
 
+import functools
 from collections.abc import Sequence
 
 from benchmarks import ceilings, untuned
@@ -15,7 +16,7 @@ def _compare(
     session: Session, title: str, cases: Sequence[Sample], note: str = ""
 ) -> Section | None:
     races = [
-        Race(str(case), session.against_peers(case), ceilings.least_seconds(case))
+        Race(str(case), *ceilings.beside(case, functools.partial(session.against_peers, case)))
         for case in progress(session.select(cases))
     ]
     return of_races(title, races, note) if races else None

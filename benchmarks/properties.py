@@ -43,9 +43,8 @@ def bfloat16(session: Session) -> Section | None:
             for contender in contenders.ours(case.using(dtype=dtype), "cpu", cpu(), dtype)
         ]
         seconds = session.race(field, "bfloat16")
-        wide, narrow = seconds["float32"], seconds["bfloat16"]
-        rows.append([str(case), milliseconds(wide), milliseconds(narrow), ratio(wide / narrow)])
-    return _section("bfloat16", ["Time in ms", "float32", "bfloat16", "speed-up"], rows)
+        rows.append([str(case), ratio(seconds["float32"] / seconds["bfloat16"])])
+    return _section("bfloat16", ["Case", "speed-up over float32"], rows)
 
 
 def time_compute_bound(only: str, seconds: float) -> dict[str, float]:
@@ -65,8 +64,8 @@ def threads(session: Session) -> Section | None:
         for n in (1, 2) * 3
     ]
     one, two = ({k: min(run[k] for run in runs[n::2]) for k in runs[0]} for n in (0, 1))
-    rows = [[k, milliseconds(one[k]), milliseconds(two[k]), ratio(one[k] / two[k])] for k in one]
-    return _section("Threads", ["Time in ms", "one core", "two cores", "speed-up"], rows)
+    rows = [[case, ratio(one[case] / two[case])] for case in one]
+    return _section("Threads", ["Case", "two cores over one"], rows)
 
 
 _TINY = [

@@ -1,5 +1,24 @@
 # Compiles GPU kernels without ROCm or CUDA: one module per source file and architecture.
 
+# Refuses what clang would crash on, minutes into the build.
+function(require_buildable hip_archs cuda_archs)
+  file(STRINGS "${PROJECT_SOURCE_DIR}/ffi/gpu/architectures.inc" table REGEX "^JAX_DEVOPS_AMD_GPU")
+  string(REGEX MATCHALL "gfx[-0-9a-z]+" known_hip "${table}")
+  list(REMOVE_DUPLICATES known_hip)
+  # Those that have bfloat16 matrix instructions and that PTX 7.8 can name.
+  set(known_cuda sm_80 sm_86 sm_87 sm_89 sm_90)
+  foreach(vendor hip cuda)
+    foreach(arch IN LISTS ${vendor}_archs)
+      if(NOT arch IN_LIST known_${vendor})
+        string(TOUPPER ${vendor} option)
+        list(JOIN known_${vendor} ", " known)
+        message(FATAL_ERROR
+          "JAX_DEVOPS_${option}_ARCHS: the kernels cannot be built for ${arch}. Choose from: ${known}")
+      endif()
+    endforeach()
+  endforeach()
+endfunction()
+
 # Sets gpu_clang and gpu_lld, and gpu_include_flags for the compiler's own headers.
 function(find_gpu_tools)
   if(JAX_DEVOPS_GPU_CLANG)
@@ -16,13 +35,15 @@ function(find_gpu_tools)
   python_package_dir(ziglang zig_dir)
   python_package_version(ziglang zig_version)
   # A compiler cache wants the compiler as one word, and tells compilers apart by their content.
-  set(wrapper "${PROJECT_BINARY_DIR}/zig/clang")
-  file(CONFIGURE OUTPUT "${wrapper}"
-    CONTENT "#!/bin/sh\n# ziglang ${zig_version}\nexec \"${zig_dir}/zig\" clang \"$@\"\n")
-  file(CHMOD "${wrapper}" PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE)
-  set(gpu_clang "${wrapper}" PARENT_SCOPE)
-  set(gpu_lld "${zig_dir}/zig" ld.lld PARENT_SCOPE)
-  set(gpu_include_flags -nostdinc -isystem "${zig_dir}/lib/include" PARENT_SCOPE)
+  # Behind the link, a command is the same whichever environment holds the package.
+  set(zig "${PROJECT_BINARY_DIR}/zig")
+  file(CONFIGURE OUTPUT "${zig}/clang" @ONLY
+    CONTENT "#!/bin/sh\n# ziglang ${zig_version}\nexec \"\${0%/*}/package/zig\" clang \"$@\"\n")
+  file(CHMOD "${zig}/clang" PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE)
+  file(CREATE_LINK "${zig_dir}" "${zig}/package" SYMBOLIC)
+  set(gpu_clang "${zig}/clang" PARENT_SCOPE)
+  set(gpu_lld "${zig}/package/zig" ld.lld PARENT_SCOPE)
+  set(gpu_include_flags -nostdinc -isystem "${zig}/package/lib/include" PARENT_SCOPE)
 endfunction()
 
 # Compiles `source` to assembly text. Further arguments are the vendor's flags.
@@ -52,12 +73,16 @@ endfunction()
 
 # Builds <stem>.s, which the emulator reads, and the code object <stem>.co from it.
 function(add_hip_module source arch stem)
+  # A target for a family needs version 6, which ROCm loads from 6.4 on.
+  set(version -mcode-object-version=5)
+  if(arch MATCHES "generic$")
+    set(version -mcode-object-version=6)
+  endif()
   # XLA's buffers are coarse-grained memory, on which the float atomic instructions work.
   compile_gpu_source("${source}" "${stem}.s" -x hip --offload-arch=${arch} -nogpuinc -nogpulib
-    --no-gpu-bundle-output -mcode-object-version=5 -munsafe-fp-atomics)
+    --no-gpu-bundle-output ${version} -munsafe-fp-atomics)
   add_custom_command(OUTPUT "${stem}.co"
-    COMMAND "${gpu_clang}" -target amdgcn-amd-amdhsa -mcpu=${arch} -mcode-object-version=5
-      -c "${stem}.s" -o "${stem}.o"
+    COMMAND "${gpu_clang}" -target amdgcn-amd-amdhsa -mcpu=${arch} ${version} -c "${stem}.s" -o "${stem}.o"
     COMMAND ${gpu_lld} -shared --no-undefined "${stem}.o" -o "${stem}.co"
     DEPENDS "${stem}.s"
     BYPRODUCTS "${stem}.o"

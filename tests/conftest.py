@@ -12,13 +12,14 @@ jax.config.update("jax_num_cpu_devices", 4)
 OPT_IN = {
     "ci": "slow, or needs a download; select with -m ci",
     "huge": "needs more than 4 GB of memory; select with -m huge",
+    "plugin": "needs JAX's ROCm plugin; run with make test-rocm",
 }
 
 
 def pytest_configure(config):
     for name, meaning in OPT_IN.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
-    config.option.markexpr = config.option.markexpr or "not ci and not huge"
+    config.option.markexpr = config.option.markexpr or " and ".join(f"not {name}" for name in OPT_IN)
 
 
 @pytest.fixture

@@ -5,12 +5,15 @@ python -m tests.emulate Ascend910B -m jax_devops check
 """
 
 import argparse
+import functools
 import os
 import runpy
 import sys
 from pathlib import Path
 
-from tests.devices import DEVICES
+from tests import amd
+from tests.amd.assembly import TARGETS
+from tests.devices import DEVICES, Device
 
 
 def run_python(arguments):
@@ -30,13 +33,15 @@ def run_python(arguments):
 
 def main():
     emulated = {device.name: device for device in DEVICES if device.emulated}
+    for gpu in TARGETS.keys() - emulated.keys():
+        emulated[gpu] = Device(gpu, "hip", functools.partial(amd.activate, gpu), emulated=True)
     parser = argparse.ArgumentParser(
         "python -m tests.emulate",
         usage="%(prog)s DEVICE (SCRIPT | -m MODULE | -c CODE) [ARGUMENT ...]",
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("device", choices=emulated)
+    parser.add_argument("device", choices=sorted(emulated))
     device = emulated[parser.parse_args(sys.argv[1:2]).device]
     arguments = sys.argv[2:]
     if arguments in ([], ["-m"], ["-c"]):

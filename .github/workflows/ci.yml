@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-ci, test-sanitized, test-wheel]
+        target: [lint, test, test-ci, test-sanitized, test-wheel, test-rocm]
         compiler: [g++]
         include:
           - {target: test, compiler: clang++}

@@ -1,11 +1,12 @@
-set(JAX_DEVOPS_HIP_ARCHS "gfx90a;gfx942;gfx950;gfx1100;gfx1201" CACHE STRING
-  "AMD architectures to build kernels for; may be empty")
+set(JAX_DEVOPS_HIP_ARCHS "gfx90a;gfx942;gfx950;gfx10-3-generic;gfx11-generic;gfx12-generic"
+  CACHE STRING "AMD architectures to build kernels for; may be empty")
 set(JAX_DEVOPS_CUDA_ARCHS "sm_80" CACHE STRING "NVIDIA architectures to build PTX for; may be empty")
 set(JAX_DEVOPS_GPU_CLANG "" CACHE FILEPATH "The clang for GPU kernels, in place of ziglang's")
 
 include(${PROJECT_SOURCE_DIR}/cmake/GpuModules.cmake)
 string(REPLACE "," ";" hip_archs "${JAX_DEVOPS_HIP_ARCHS}")
 string(REPLACE "," ";" cuda_archs "${JAX_DEVOPS_CUDA_ARCHS}")
+require_buildable("${hip_archs}" "${cuda_archs}")
 if(hip_archs OR cuda_archs)
   find_gpu_tools()
 endif()
@@ -31,7 +32,9 @@ foreach(arch IN LISTS hip_archs cuda_archs)
     add_custom_target(gpu_${arch}_${module} DEPENDS ${image})
     add_dependencies(gpu_${arch} gpu_${arch}_${module})
     list(APPEND images ${image})
-    string(APPEND image_list "JAX_DEVOPS_IMAGE(${vendor}, ${arch}, ${module}, \"${image}\")\n")
+    string(MAKE_C_IDENTIFIER jax_devops_${arch}_${module} symbol)
+    string(APPEND image_list
+      "JAX_DEVOPS_IMAGE(${vendor}, \"${arch}\", \"${module}\", ${symbol}, \"${image}\")\n")
   endforeach()
 endforeach()
 file(CONFIGURE OUTPUT image_list.inc CONTENT "${image_list}" @ONLY)

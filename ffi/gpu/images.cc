@@ -2,24 +2,23 @@
 #include "gpu/images.h"
 
 // clang-format off
-#define JAX_DEVOPS_IMAGE(vendor, arch, module, path)          \
-  asm(".pushsection .rodata\n"                                \
-      ".balign 256\n"                                         \
-      ".globl jax_devops_" #arch "_" #module "\n"             \
-      ".hidden jax_devops_" #arch "_" #module "\n"            \
-      "jax_devops_" #arch "_" #module ":\n"                   \
-      ".incbin \"" path "\"\n"                                \
-      ".byte 0\n"                                             \
-      ".popsection");                                         \
-  extern "C" const char jax_devops_##arch##_##module[];
+#define JAX_DEVOPS_IMAGE(vendor, arch, module, symbol, path) \
+  asm(".pushsection .rodata\n"                               \
+      ".balign 256\n"                                        \
+      ".globl " #symbol "\n"                                 \
+      ".hidden " #symbol "\n"                                \
+      #symbol ":\n"                                          \
+      ".incbin \"" path "\"\n"                               \
+      ".byte 0\n"                                            \
+      ".popsection");                                        \
+  extern "C" const char symbol[];
 // clang-format on
 #include "image_list.inc"
 #undef JAX_DEVOPS_IMAGE
 
 namespace jax_devops::gpu {
 
-#define JAX_DEVOPS_IMAGE(vendor, arch, module, path) \
-  {Vendor::vendor, #arch, #module, jax_devops_##arch##_##module},
+#define JAX_DEVOPS_IMAGE(vendor, arch, module, symbol, path) {Vendor::vendor, arch, module, symbol},
 const Image kImages[] = {
 #include "image_list.inc"
     {}};

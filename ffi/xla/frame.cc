@@ -130,26 +130,30 @@ Pool Frame::pool() {
   return {static_cast<int>(std::max<int64_t>(threads, 1)), this, schedule};
 }
 
-Stream Frame::stream(Vendor vendor, const Buffer& workspace) const {
+Stream Frame::stream(Vendor vendor, void* workspace, int64_t workspace_bytes) const {
   JAX_DEVOPS_ARGS(XLA_FFI_Stream_Get_Args, stream);
   stream.ctx = context_;
   Check(api_->XLA_FFI_Stream_Get(&stream));
   JAX_DEVOPS_ARGS(XLA_FFI_DeviceOrdinal_Get_Args, device);
   device.ctx = context_;
   Check(api_->XLA_FFI_DeviceOrdinal_Get(&device));
-  return {vendor, stream.stream, device.device_ordinal, workspace.data, workspace.bytes()};
+  return {vendor, stream.stream, device.device_ordinal, workspace, workspace_bytes};
 }
 
 XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame, const char* op, XLA_FFI_Handler_Traits traits,
-                      void (*body)(Call&, Frame&)) noexcept {
+                      void (*body)(Call&, Frame&), void (*initialize)(Frame&)) noexcept {
   if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
     Describe(*reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start)->metadata,
              traits);
     return nullptr;
   }
   try {
-    Call call = Decode(*frame);
     Frame lent(*frame);
+    if (frame->stage == XLA_FFI_ExecutionStage_INITIALIZE) {
+      if (initialize) initialize(lent);
+      return nullptr;
+    }
+    Call call = Decode(*frame);
     body(call, lent);
     return nullptr;
   } catch (const InvalidArgument& error) {

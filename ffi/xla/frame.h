@@ -16,7 +16,7 @@ class Frame {
 
   // Valid as long as this Frame.
   Pool pool();
-  Stream stream(Vendor vendor, const Buffer& workspace) const;
+  Stream stream(Vendor vendor, void* workspace = nullptr, int64_t workspace_bytes = 0) const;
 
  private:
   void Check(XLA_FFI_Error* error) const;
@@ -25,8 +25,9 @@ class Frame {
   XLA_FFI_ExecutionContext* context_;
 };
 
-// Answers XLA's query for metadata, or decodes the call and runs `body`. No exception leaves it.
+// Answers XLA's query for metadata, runs `initialize` in the stage of that name, or decodes the
+// call and runs `body`. No exception leaves it.
 XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame, const char* op, XLA_FFI_Handler_Traits traits,
-                      void (*body)(Call&, Frame&)) noexcept;
+                      void (*body)(Call&, Frame&), void (*initialize)(Frame&)) noexcept;
 
 }  // namespace jax_devops::xla

@@ -80,11 +80,16 @@ void RunOnGpu(Call& call, Frame& frame) {
   call.results.pop_back();
   const Op op = Checked<Op>(call);
   if (call.IsEmpty()) return;
-  const Stream stream = frame.stream(vendor, workspace);
+  const Stream stream = frame.stream(vendor, workspace.data, workspace.bytes());
   const auto run = [&](const Planner& planner, int64_t bytes) {
     Launch(op, stream, planner, bytes);
   };
   RunPlan(kName<Op>, std::cref(run), PlanOf(call), workspace.bytes());
+}
+
+template <class Op, Vendor vendor>
+void InitializeGpu(Frame& frame) {
+  gpu::LoadModules(kName<Op>, frame.stream(vendor));
 }
 
 template <class Op>
@@ -97,10 +102,11 @@ void RunOnAscend(Call& call, Frame& frame) {
   }
 }
 
-template <class Op, void (*body)(Call&, Frame&), XLA_FFI_Handler_Traits traits = 0>
+template <class Op, void (*body)(Call&, Frame&), XLA_FFI_Handler_Traits traits = 0,
+          void (*initialize)(Frame&) = nullptr>
 Target Make(const char* backend, PlannedCall (*bind)(Call&, int)) {
   XLA_FFI_Handler* handler = [](XLA_FFI_CallFrame* frame) {
-    return Handle(frame, kName<Op>, traits, body);
+    return Handle(frame, kName<Op>, traits, body, initialize);
   };
   return {backend, kName<Op>, reinterpret_cast<void*>(handler), bind};
 }
@@ -111,10 +117,11 @@ void Add(std::vector<Target>& targets) {
   if constexpr (requires(Op op, Stream stream) { gpu::Run(op, stream); }) {
     // Launches only queue work on the stream, so XLA may capture and replay them.
     constexpr auto kTraits = XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE;
+    constexpr Vendor kHip = Vendor::kHip, kCuda = Vendor::kCuda;
     targets.push_back(
-        Make<Op, RunOnGpu<Op, Vendor::kHip>, kTraits>("hip", BindGpu<Op, Vendor::kHip>));
-    targets.push_back(
-        Make<Op, RunOnGpu<Op, Vendor::kCuda>, kTraits>("cuda", BindGpu<Op, Vendor::kCuda>));
+        Make<Op, RunOnGpu<Op, kHip>, kTraits, InitializeGpu<Op, kHip>>("hip", BindGpu<Op, kHip>));
+    targets.push_back(Make<Op, RunOnGpu<Op, kCuda>, kTraits, InitializeGpu<Op, kCuda>>(
+        "cuda", BindGpu<Op, kCuda>));
   }
   if constexpr (requires(Op op) { ascend::Run(op); })
     targets.push_back(Make<Op, RunOnAscend<Op>>("ascend", BindAscend<Op>));

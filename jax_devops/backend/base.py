@@ -35,6 +35,7 @@ class Backend:
     platform: str | None = None
     # Whether it serves that platform when no back end is named.
     is_default = False
+    on_gpu = False
 
     def facts(self) -> dict[str, str]:
         """Details of this build and machine, for people to read."""

@@ -10,16 +10,18 @@ from jax_devops.backend.plans import list_plans, workspace_bytes
 
 
 class Gpu(Backend):
+    on_gpu = True
+
     def __init__(
         self,
         name: str,
         platform: str,
         describe: Callable[[], dict[str, str]],
-        plugin: str,
+        install: str,
         is_default: bool,
     ) -> None:
         self.name, self.platform, self.is_default = name, platform, is_default
-        self._describe, self._plugin = describe, plugin
+        self._describe, self._install = describe, install
 
     def _devices(self) -> list[jax.Device]:
         """Asking for them has JAX's plugin load the vendor's library, which we borrow."""
@@ -38,7 +40,7 @@ class Gpu(Backend):
             facts = self._describe()
             if "library" in facts and "error" in facts:
                 return f"{reason} ({facts['error']})"
-            return f"{reason}; on a machine with one, {self._plugin}"
+            return f"{reason}; on a machine with one, run `{self._install}` in the source of jax-devops"
         return self._lacks()
 
     def refusal(self, call: KernelCall) -> str | None:
@@ -63,25 +65,12 @@ class Gpu(Backend):
         if "error" in facts:
             return facts["error"]
         # A GPU that JAX was told to leave alone, such as a processor's own, does not count.
-        ordinals = [device.local_hardware_id for device in self._devices()]
-        missing = sorted(
-            {
-                facts[f"device {ordinal} architecture"]
-                for ordinal in ordinals
-                if facts.get(f"device {ordinal} code") == ""
-            }
-        )
-        if not missing:
-            return None
-        if self.name == "cuda" and facts["built_for"]:
-            return f"its kernels need {facts['built_for']} or later, not {', '.join(missing)}"
-        return (
-            f"this build has kernels for {facts['built_for'] or 'no GPU'}, not for "
-            f"{', '.join(missing)}; build them with `pip install --force-reinstall --no-deps . "
-            f"-C cmake.define.JAX_DEVOPS_{self.name.upper()}_ARCHS={','.join(missing)}` in "
-            "the source of jax-devops"
-        )
+        keys = (f"device {device.local_hardware_id} error" for device in self._devices())
+        return next((facts[key] for key in keys if key in facts), None)
 
 
-HIP = Gpu("hip", "rocm", _native.describe_hip, "install jax-devops[rocm7]", is_default=True)
-CUDA = Gpu("cuda", "cuda", _native.describe_cuda, "install jax-devops[cuda13]", is_default=False)
+# As in docs/rocm.md. ROCm itself is not on PyPI.
+_ROCM_INSTALL = "pip install '.[rocm7]' --extra-index-url https://repo.amd.com/rocm/whl-multi-arch/"
+
+HIP = Gpu("hip", "rocm", _native.describe_hip, _ROCM_INSTALL, is_default=True)
+CUDA = Gpu("cuda", "cuda", _native.describe_cuda, "pip install '.[cuda13]'", is_default=False)

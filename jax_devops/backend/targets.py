@@ -20,6 +20,7 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
 
 
 for (_backend, _op), _handler in HANDLERS.items():
-    jax.ffi.register_ffi_target(
-        target_name(_backend, _op), _handler, platform=_XLA_PLATFORMS[_backend]
-    )
+    _platform = _XLA_PLATFORMS[_backend]
+    # A GPU's handler loads its modules in the first of these stages.
+    _stages = _handler if _platform == "cpu" else dict.fromkeys(("initialize", "execute"), _handler)
+    jax.ffi.register_ffi_target(target_name(_backend, _op), _stages, platform=_platform)

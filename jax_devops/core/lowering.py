@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -28,6 +28,8 @@ _PLATFORMS = ("cpu", "rocm", "cuda")
 # What a back end sees of a symbolic size. Workspace is only advice, and handlers check limits
 # again.
 _NOMINAL_SIZE = 8
+# Such a call would abort the process.
+_OFFLOADED = "under compute_on('device_host'), XLA calls no custom kernel"
 _warned: set[tuple[str, str, Any]] = set()
 
 
@@ -86,8 +88,12 @@ class Launch:
             key: np.array(value, np.int64) if isinstance(value, tuple) else value
             for key, value in attributes.items()
         }
-        outputs = target(*operands, **encoded)
-        return outputs[: len(wanted)] if self.op.multiple_results else outputs[0]
+        outputs = target(*operands, **encoded)[: len(wanted)]
+        if backend.on_gpu:
+            # Without it, XLA's dynamic-slice fusion has a call write straight into the array that
+            # its result updates, even where it also reads that array.
+            outputs = lax.optimization_barrier(outputs)
+        return outputs if self.op.multiple_results else outputs[0]
 
 
 def launch_as_is(launch: Launch, *operands: Array, **params: Any) -> Any:
@@ -130,7 +136,12 @@ def check_named_backend(
         raise _cannot_run(op, choice.named, refusal) from None
 
 
-def _warn_once(op: Op, backend: Backend, dtype: Any, reason: object) -> None:
+def _decline(op: Op, backend: Backend, choice: Choice, dtype: Any, reason: object) -> None:
+    """Before plain JAX stands in: raises if the back end was named, and otherwise warns once."""
+    if choice.for_derivative:
+        return
+    if choice.named:
+        raise _cannot_run(op, backend, reason) from None
     if (key := (backend.name, op.name, dtype)) not in _warned:
         _warned.add(key)
         warnings.warn(
@@ -145,11 +156,14 @@ def _on_one_device(
     try:
         return _run_kernel(op, backend, choice.plan, params, *operands)
     except _Refusal as refusal:
-        if choice.named and not choice.for_derivative:
-            raise _cannot_run(op, backend, refusal) from None
-        if not choice.for_derivative:
-            _warn_once(op, backend, operands[0].dtype, refusal)
+        _decline(op, backend, choice, operands[0].dtype, refusal)
     return op.plain(*operands, **params)
+
+
+def _is_offloaded(ctx: Any) -> bool:
+    """Whether `compute_on` moves the op from an accelerator to its host."""
+    on_host = getattr(ctx.jaxpr_eqn_ctx, "compute_type", None) == "device_host"
+    return on_host and tuple(ctx.module_context.platforms) != ("cpu",)
 
 
 def _lower(
@@ -159,6 +173,9 @@ def _lower(
     if chosen is not XLA and chosen.platform != platform:
         elsewhere = f"it runs on JAX's {chosen.platform} platform, not on {platform or 'this one'}"
         raise _cannot_run(op, chosen, chosen.unavailable() or elsewhere)
+    if chosen is not XLA and _is_offloaded(ctx):
+        _decline(op, chosen, backend, ctx.avals_in[0].dtype, _OFFLOADED)
+        chosen = XLA
 
     def with_sum(run: Callable[..., list[Array]]) -> sharding.Local:
         def local(psum: Callable[[Any], Any] | None, *operands: Array) -> list[Array]:

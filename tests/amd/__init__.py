@@ -73,7 +73,7 @@ def activate(architecture):
     """Within the block, `backend="hip"` runs on an emulated GPU of that architecture.
 
     Each architecture is a device of its own, so compiled functions serve them all. With one that
-    the build lacks, the machine seems to have no other kind.
+    is not in ARCHITECTURES, the machine seems to have no other kind.
     """
     emulator = _install()
     pose = "" if architecture in ARCHITECTURES else architecture

@@ -5,18 +5,30 @@ import math
 import re
 from typing import NamedTuple
 
-from tests.native import LIBRARY_BUILD
+from tests.native import LIBRARY_BUILD, ROOT
 
 LISTING = "ffi/gpu/image_list.inc"
 
 
 def _built():
-    """Architecture and module of each embedded image. The build directory may have older ones."""
+    """Target and module of each embedded image. The build directory may have older ones."""
     listing = LIBRARY_BUILD / LISTING
-    return re.findall(r"\(kHip, (\w+), (\w+),", listing.read_text() if listing.exists() else "")
+    return re.findall(r'\(kHip, "(\S+)", "(\w+)",', listing.read_text() if listing.exists() else "")
 
 
-ARCHITECTURES = tuple(dict.fromkeys(architecture for architecture, _ in _built()))
+def _served():
+    table = ROOT / "ffi/gpu/architectures.inc"
+    built = {target for target, _ in _built()}
+    families = re.findall(r'GPU\("(\w+)", "(\S+)"\)', table.read_text()) if built else []
+    found = {gpu: gpu if gpu in built else family for gpu, family in families}
+    return {gpu: target for gpu, target in found.items() if target in built}
+
+
+# The target whose code runs on each GPU that the build serves.
+TARGETS = _served()
+# The suites run each target's code on one GPU.
+_TESTED = {"gfx10-3-generic": "gfx1030", "gfx11-generic": "gfx1100", "gfx12-generic": "gfx1201"}
+ARCHITECTURES = tuple(dict.fromkeys(_TESTED.get(target, target) for target in TARGETS.values()))
 
 
 class Resources(NamedTuple):
@@ -32,7 +44,8 @@ class Resources(NamedTuple):
 
 def modules(architecture):
     """The paths, without suffix, of the architecture's assembly files and code objects."""
-    return [LIBRARY_BUILD / "gpu" / arch / name for arch, name in _built() if arch == architecture]
+    target = TARGETS[architecture]
+    return [LIBRARY_BUILD / "gpu" / target / name for each, name in _built() if each == target]
 
 
 @functools.cache
@@ -70,7 +83,7 @@ def outer_loops(architecture, module):
 
     The compiler's comments on each block say which loops it is in.
     """
-    text = (LIBRARY_BUILD / "gpu" / architecture / f"{module}.s").read_text()
+    text = (LIBRARY_BUILD / "gpu" / TARGETS[architecture] / f"{module}.s").read_text()
     parents, innermost, block, loop = {}, {}, None, None
     for number, line in enumerate(text.split("\n"), 1):
         if line.startswith((".L", "; %bb")):

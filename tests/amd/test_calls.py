@@ -33,7 +33,7 @@ def test_lost_stores_leave_nans_and_stray_ones_fail(tmp_path):
     shutil.copytree(LIBRARY_BUILD / "gpu", tmp_path / "gpu")
     (tmp_path / assembly.LISTING).parent.mkdir(parents=True)
     shutil.copy(LIBRARY_BUILD / assembly.LISTING, tmp_path / assembly.LISTING)
-    source = tmp_path / "gpu" / architecture / "elementwise.s"
+    source = tmp_path / "gpu" / assembly.TARGETS[architecture] / "elementwise.s"
     text = edit_kernel(source.read_text(), "leaky_relu_f32", r"global_store.*", "s_nop 0")
     text = edit_kernel(text, "celu_f32", r"(global_store.*?)( offset:\S+)?\n", r"\1 offset:-4\n")
     source.write_text(text)

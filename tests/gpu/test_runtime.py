@@ -12,6 +12,7 @@ from jax_devops.backend.gpu import CUDA, HIP
 from jax_devops.backend.targets import target_name
 from jax_devops.core import lowering
 from tests import amd
+from tests.amd import assembly
 from tests.calls import assert_all_close, calls_on
 from tests.native import ROOT
 from tests.process import python
@@ -42,7 +43,7 @@ def test_a_gpu_without_code_is_refused_by_name_and_falls_back_by_default(monkeyp
     monkeypatch.setattr(lowering, "_warned", set())
     with amd.activate("gfx906"):
         assert "not for gfx906" in jd.backends()["hip"].reason
-        with pytest.raises(jd.BackendError, match="JAX_DEVOPS_HIP_ARCHS=gfx906"):
+        with pytest.raises(jd.BackendError, match=r"gfx906, for which they cannot be built$"):
             jd.relu(X[:906], backend="hip")
         # The emulated GPU hangs on the CPU platform, where the CPU's kernels would be the default.
         monkeypatch.setattr("jax_devops.backend.cpu.CPU.is_default", False)
@@ -53,10 +54,13 @@ def test_a_gpu_without_code_is_refused_by_name_and_falls_back_by_default(monkeyp
 
 
 @needs_kernels
-def test_a_program_compiled_elsewhere_says_how_to_build_for_this_gpu():
+@pytest.mark.parametrize(
+    ("gpu", "advice"), [("gfx1010", "JAX_DEVOPS_HIP_ARCHS=gfx1010"), ("gfx908", "cannot be built")]
+)
+def test_a_program_compiled_elsewhere_says_whether_this_gpu_can_be_built_for(gpu, advice):
     with amd.activate(amd.ARCHITECTURES[0]):
         relu = jax.jit(lambda x: jd.relu(x, backend="hip")).lower(X).compile()
-    with amd.activate("gfx906"), pytest.raises(Exception, match="JAX_DEVOPS_HIP_ARCHS=gfx906"):
+    with amd.activate(gpu), pytest.raises(Exception, match=advice):
         relu(X).block_until_ready()
 
 
@@ -68,6 +72,23 @@ def test_each_device_runs_its_own_modules():
             with amd.activate(architecture):
                 np.testing.assert_array_equal(jd.relu(X, backend="hip"), np.maximum(X, 0))
     assert [launch.device for launch in found] == [*range(len(amd.ARCHITECTURES))] * 2
+
+
+@pytest.mark.parametrize("gpu", assembly.TARGETS)
+def test_each_gpu_of_a_family_runs_its_code(gpu):
+    x = X.reshape(8, 125).astype(jax.numpy.bfloat16)
+    with amd.activate(gpu):
+        assert jd.backends()["hip"]
+        got = np.float32(jd.softmax(jd.gemm(x, x, trans_b=True, backend="hip"), backend="hip"))
+    want = jd.softmax(jd.gemm(x, x, trans_b=True, backend="xla"), backend="xla")
+    np.testing.assert_allclose(got, np.float32(want), 2**-7)
+
+
+def test_the_hint_for_installing_is_the_documented_command():
+    if jd.backends()["hip"]:
+        pytest.skip("this machine has an AMD GPU")
+    (command,) = re.findall("`(.*)`", jd.backends()["hip"].reason)
+    assert f"\n{command}\n" in (ROOT / "docs/rocm.md").read_text()
 
 
 @needs_kernels

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -76,27 +77,22 @@ def test_the_real_hip_runtime_says_that_there_is_no_device():
     assert status in error
 
 
-@pytest.mark.parametrize("architecture", ["gfx1030", "gfx1101", "gfx1151", "gfx1200"])
-def test_further_architectures_build(architecture):
-    folder = ROOT / "build" / "tests" / architecture
-    options = [f"-DJAX_DEVOPS_HIP_ARCHS={architecture}", "-DJAX_DEVOPS_WERROR=ON"]
-    _run(
-        "cmake",
-        "-S",
-        ROOT,
-        "-B",
-        folder,
-        "-G",
-        "Ninja",
-        f"-DPython_EXECUTABLE={sys.executable}",
-        *options,
-    )
-    modules = [source.stem for source in (ROOT / "ffi/gpu/kernels").rglob("*.hip")]
-    # The others differ from gfx1100 or gfx1201 in no line of the sources, so they build one module
-    # with matrix instructions and one with atomics.
-    if architecture != "gfx1030":
-        modules = ["gemm", "border"]
-    _run("cmake", "--build", folder, "--target", *[f"gpu_{architecture}_{m}" for m in modules])
-    for module in modules:
-        code = (folder / "gpu" / architecture / f"{module}.co").read_bytes()
-        assert code.startswith(b"\x7fELF") and f"amdhsa--{architecture}".encode() in code
+def _configure(folder, option):
+    command = ["cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", "-DJAX_DEVOPS_WERROR=ON"]
+    return [*command, f"-DPython_EXECUTABLE={sys.executable}", f"-DJAX_DEVOPS_{option}"]
+
+
+@pytest.mark.parametrize("architecture", ["gfx1010", "gfx1151"])
+def test_a_single_gpu_can_be_built_for(architecture, tmp_path):
+    """The sources differ by family alone, so one module shows it: one with atomics."""
+    _run(*_configure(tmp_path, f"HIP_ARCHS={architecture}"))
+    _run("cmake", "--build", tmp_path, "--target", f"gpu_{architecture}_border")
+    code = (tmp_path / "gpu" / architecture / "border.co").read_bytes()
+    assert code.startswith(b"\x7fELF") and f"amdhsa--{architecture}".encode() in code
+
+
+@pytest.mark.parametrize("option", ["HIP_ARCHS=gfx908", "HIP_ARCHS=gfx942,gfx1250", "CUDA_ARCHS=sm_75"])
+def test_an_architecture_that_cannot_be_built_is_refused_by_name(option, tmp_path):
+    name = re.split("[=,]", option)[-1]
+    with pytest.raises(AssertionError, match=rf"cannot\s+be\s+built\s+for\s+{name}\."):
+        _run(*_configure(tmp_path, option))

@@ -52,7 +52,18 @@ class Cuda final : public Driver {
 
   void* LoadModule(const Stream& stream, const void* image) const override {
     void* module = nullptr;
-    Loading(stream, [&] { JAX_DEVOPS_CALL(cuModuleLoadData, &module, image); });
+    Loading(stream, [&] {
+      JAX_DEVOPS_CALL(cuModuleLoadData, &module, image);
+      // CUDA puts off loading a kernel until it is first asked for.
+      constexpr std::string_view kEntry = ".entry ";
+      const std::string_view ptx = static_cast<const char*>(image);
+      for (size_t at = 0; (at = ptx.find(kEntry, at)) != ptx.npos;) {
+        at += kEntry.size();
+        const std::string name(ptx.substr(at, ptx.find('(', at) - at));
+        void* kernel = nullptr;
+        JAX_DEVOPS_CALL(cuModuleGetFunction, &kernel, module, name.c_str());
+      }
+    });
     return module;
   }
 

@@ -1,5 +1,6 @@
 #include "gpu/runtime/device.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <map>
 #include <memory>
@@ -8,6 +9,7 @@
 
 #include "gpu/images.h"
 #include "gpu/launch.h"
+#include "gpu/modules.h"
 #include "gpu/runtime/driver.h"
 
 namespace jax_devops::gpu {
@@ -21,14 +23,26 @@ int ComputeCapability(const std::string& architecture) {
   return std::atoi(architecture.c_str() + std::string_view("sm_").size());
 }
 
-// The embedded architecture that runs on a device, or "". AMD code runs on just its own, and PTX
-// on any later one too.
+// The target for the family of an AMD GPU, or "" if the kernels do not compile for it.
+std::string_view FamilyTarget(std::string_view architecture) {
+#define JAX_DEVOPS_AMD_GPU(gpu, target) \
+  if (architecture == gpu) return target;
+#include "gpu/architectures.inc"
+#undef JAX_DEVOPS_AMD_GPU
+  return "";
+}
+
+// The embedded target that runs on a device, or "". Its own is the best. Otherwise AMD's must be
+// that of its family, while PTX runs on any later GPU.
 std::string CodeFor(Vendor vendor, const std::string& architecture) {
   std::string best;
   for (const Image* image = kImages; image->data; ++image) {
     if (image->vendor != vendor) continue;
     if (image->architecture == architecture) return architecture;
-    if (vendor == Vendor::kHip) continue;
+    if (vendor == Vendor::kHip) {
+      if (image->architecture == FamilyTarget(architecture)) best = image->architecture;
+      continue;
+    }
     const int capability = ComputeCapability(image->architecture);
     if (capability <= ComputeCapability(architecture) &&
         (best.empty() || capability > ComputeCapability(best))) {
@@ -36,6 +50,33 @@ std::string CodeFor(Vendor vendor, const std::string& architecture) {
     }
   }
   return best;
+}
+
+std::string BuiltFor(Vendor vendor) {
+  std::string list;
+  std::string_view last;
+  for (const Image* image = kImages; image->data; ++image) {
+    if (image->vendor != vendor || image->architecture == last) continue;
+    last = image->architecture;
+    list += (list.empty() ? "" : ", ") + std::string(last);
+  }
+  return list;
+}
+
+// For a GPU that CodeFor has nothing for: says so, and how to build for it if that is possible.
+std::string NoCode(Vendor vendor, const std::string& architecture) {
+  constexpr int kLeastCapability = 80;
+  const std::string built = BuiltFor(vendor);
+  const std::string lack = "this build has kernels for " + (built.empty() ? "no GPU" : built) +
+                           ", not for " + architecture;
+  const bool hip = vendor == Vendor::kHip;
+  if (hip ? FamilyTarget(architecture).empty()
+          : ComputeCapability(architecture) < kLeastCapability) {
+    return lack + ", for which they cannot be built";
+  }
+  const std::string option = hip ? "HIP_ARCHS=" + architecture : "CUDA_ARCHS=sm_80";
+  return lack + "; build them with `pip install --force-reinstall --no-deps . -C cmake.define." +
+         "JAX_DEVOPS_" + option + "` in the source of jax-devops";
 }
 
 // One device and what has been loaded on it. Each has its own lock, so that loading a module
@@ -47,16 +88,21 @@ class LoadedDevice {
 
   const Device& device() const { return device_; }
 
+  void Load(const Stream& stream, std::string_view modules) {
+    const std::lock_guard lock(mutex_);
+    while (!modules.empty()) {
+      const std::string_view name = modules.substr(0, modules.find(' '));
+      ModuleNamed(stream, name);
+      modules.remove_prefix(std::min(name.size() + 1, modules.size()));
+    }
+  }
+
   void* Find(const Stream& stream, const Kernel& kernel, int shared_bytes) {
     const std::lock_guard lock(mutex_);
-    auto module = modules_.find(kernel.module);
-    if (module == modules_.end()) {
-      void* handle = driver_.LoadModule(stream, ImageOf(stream.vendor, kernel.module));
-      module = modules_.emplace(kernel.module, Module{handle, {}}).first;
-    }
-    Function& function = module->second.functions[kernel.name];
+    Module& module = ModuleNamed(stream, kernel.module);
+    Function& function = module.functions[kernel.name];
     if (!function.handle) {
-      function.handle = driver_.FindKernel(stream, module->second.handle, kernel.name.c_str());
+      function.handle = driver_.FindKernel(stream, module.handle, kernel.name.c_str());
     }
     if (shared_bytes > function.allowed_shared_bytes) {
       driver_.AllowShared(stream, function.handle, shared_bytes);
@@ -80,10 +126,14 @@ class LoadedDevice {
     for (const Image* image = kImages; image->data; ++image) {
       if (image->architecture == code && image->module == module) return image->data;
     }
-    const std::string option = vendor == Vendor::kHip ? "HIP" : "CUDA";
-    throw std::runtime_error("this build has no " + std::string(module) + " kernels for " +
-                             device_.architecture + "; build jax-devops with JAX_DEVOPS_" + option +
-                             "_ARCHS=" + device_.architecture);
+    throw std::runtime_error(code.empty() ? NoCode(vendor, device_.architecture)
+                                          : "there is no module " + std::string(module));
+  }
+
+  Module& ModuleNamed(const Stream& stream, std::string_view name) {
+    if (const auto found = modules_.find(name); found != modules_.end()) return found->second;
+    void* handle = driver_.LoadModule(stream, ImageOf(stream.vendor, name));
+    return modules_.emplace(name, Module{handle, {}}).first->second;
   }
 
   const Driver& driver_;
@@ -98,10 +148,6 @@ LoadedDevice& Loaded(const Stream& stream) {
   static auto& devices = *new std::map<std::pair<Vendor, int>, LoadedDevice>;
   const std::lock_guard lock(mutex);
   return devices.try_emplace({stream.vendor, stream.device}, stream).first->second;
-}
-
-void Append(std::string& list, const std::string& item) {
-  list += (list.empty() ? "" : ", ") + item;
 }
 
 }  // namespace
@@ -121,6 +167,12 @@ const Device& DeviceOf(const Stream& stream) {
                              .compute_units = 108,
                              .shared_bytes = 163 << 10};
   return stream.vendor == Vendor::kHip ? amd : nvidia;
+}
+
+void LoadModules(std::string_view op, const Stream& stream) {
+  for (const auto& [name, modules] : kModules) {
+    if (name == op) Loaded(stream).Load(stream, modules);
+  }
 }
 
 std::string Suffix(Dtype dtype) {
@@ -154,13 +206,7 @@ void Launch(const Stream& stream, const Kernel& kernel, LaunchShape shape, void*
 }
 
 Facts Describe(Vendor vendor) {
-  Facts facts{{"built_for", ""}};
-  std::string_view last;
-  for (const Image* image = kImages; image->data; ++image) {
-    if (image->vendor != vendor || image->architecture == last) continue;
-    last = image->architecture;
-    Append(facts["built_for"], image->architecture);
-  }
+  Facts facts{{"built_for", BuiltFor(vendor)}};
   try {
     const Driver& driver = DriverOf(vendor);
     facts["library"] = driver.Path();
@@ -171,7 +217,11 @@ Facts Describe(Vendor vendor) {
       const std::string key = "device " + std::to_string(ordinal);
       facts[key] = device.name;
       facts[key + " architecture"] = device.architecture;
-      facts[key + " code"] = CodeFor(vendor, device.architecture);
+      const std::string code = CodeFor(vendor, device.architecture);
+      if (code.empty()) {
+        facts[key + " error"] = NoCode(vendor, device.architecture);
+      }
+      facts[key + " code"] = code;
     }
   } catch (const std::runtime_error& error) {
     facts["error"] = error.what();

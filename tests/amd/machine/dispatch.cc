@@ -1,4 +1,4 @@
-// The initial state of a wave follows "AMDHSA" in LLVM's AMDGPUUsage, for code object version 5.
+// The initial state of a wave follows "AMDHSA" in LLVM's AMDGPUUsage, for code objects 5 and 6.
 #include "machine/dispatch.h"
 
 #include <algorithm>

@@ -1,11 +1,9 @@
 #include "machine/module.h"
 
-#include <elf.h>
-
 #include <cstdio>
 #include <memory>
-#include <span>
 
+#include "machine/symbols.h"
 #include "machine/text.h"
 
 namespace amd {
@@ -80,19 +78,9 @@ void Module::ReadMetadata(std::string_view yaml) {
 }
 
 u64 Module::Address(std::string_view symbol) const {
-  const char* base = image.data();
-  const auto& header = *reinterpret_cast<const Elf64_Ehdr*>(base);
-  const auto* sections = reinterpret_cast<const Elf64_Shdr*>(base + header.e_shoff);
-  for (const Elf64_Shdr& table : std::span(sections, header.e_shnum)) {
-    if (table.sh_type != SHT_SYMTAB) continue;
-    const auto* entries = reinterpret_cast<const Elf64_Sym*>(base + table.sh_offset);
-    for (const Elf64_Sym& entry : std::span(entries, table.sh_size / sizeof(Elf64_Sym))) {
-      if (symbol != base + sections[table.sh_link].sh_offset + entry.st_name) continue;
-      const Elf64_Shdr& home = sections[entry.st_shndx];
-      return reinterpret_cast<u64>(base) + home.sh_offset + entry.st_value - home.sh_addr;
-    }
-  }
-  Fail("unknown symbol ", symbol);
+  const std::optional<Symbol> found = FindSymbol(image, symbol);
+  if (!found || !found->data) Fail("unknown symbol ", symbol);
+  return reinterpret_cast<u64>(found->data);
 }
 
 }  // namespace amd

@@ -48,7 +48,7 @@ std::string ToJson(const Launch& launch, int device) {
 // Returns the new device's stream.
 AMD_EXPORT void* emulator_add_device(const char* architecture, bool listed) {
   const std::lock_guard lock(state.mutex);
-  return &state.devices.emplace_back(Device{int(state.devices.size()), {architecture}, listed});
+  return &state.AddDevice(architecture, listed).stream;
 }
 
 // Makes the image loadable; <stem>.s must be its source.
@@ -78,6 +78,13 @@ AMD_EXPORT void emulator_fail(const char* function, int status) {
 AMD_EXPORT const char* emulator_take_records() {
   const std::lock_guard lock(state.mutex);
   return Answer(std::exchange(state.records, {}));
+}
+
+AMD_EXPORT const char* emulator_take_events() {
+  const std::lock_guard lock(state.mutex);
+  std::vector<std::string> events = std::exchange(state.events, {});
+  for (std::string& event : events) event = Quoted(event);
+  return Answer(events);
 }
 
 // For launches that no FFI call makes: this thread's buffers, as (address, size, writable).

@@ -73,7 +73,7 @@ XLA_FFI_Error* Call(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* frame) {
 
   XLA_FFI_Api api = *frame->api;
   api.XLA_FFI_Stream_Get = [](XLA_FFI_Stream_Get_Args* args) -> XLA_FFI_Error* {
-    args->stream = call_device;
+    args->stream = &call_device->stream;
     return nullptr;
   };
   api.XLA_FFI_DeviceOrdinal_Get = [](XLA_FFI_DeviceOrdinal_Get_Args* args) -> XLA_FFI_Error* {
@@ -82,7 +82,14 @@ XLA_FFI_Error* Call(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* frame) {
   };
   XLA_FFI_CallFrame patched = *frame;
   patched.api = &api;
-  return handler(&patched);
+  // XLA's GPU runtime has this stage before it executes a program, and its CPU runtime has not.
+  patched.stage = XLA_FFI_ExecutionStage_INITIALIZE;
+  if (XLA_FFI_Error* error = handler(&patched)) return error;
+  patched.stage = XLA_FFI_ExecutionStage_EXECUTE;
+  executing = true;
+  XLA_FFI_Error* error = handler(&patched);
+  executing = false;
+  return error;
 }
 
 // A handler is a bare function pointer, so each wrapped one needs a function of its own.

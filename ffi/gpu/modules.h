@@ -1,0 +1,35 @@
+// The modules that each op's launcher may use. The emulator refuses to load any other.
+#pragma once
+
+#include <string_view>
+#include <utility>
+
+namespace jax_devops::gpu {
+
+// An op's name, and the stems of .hip files, parted by spaces.
+inline constexpr std::pair<std::string_view, std::string_view> kModules[] = {
+    {"relu", "elementwise"},
+    {"leaky_relu", "elementwise"},
+    {"celu", "elementwise"},
+    {"round", "elementwise zero"},
+    {"cast", "cast elementwise"},
+    {"softmax", "softmax_lines softmax_slabs"},
+    {"softmax_grad", "softmax_lines softmax_slabs"},
+    {"cross", "cross"},
+    {"concat", "concat"},
+    {"batch_norm", "batch_norm"},
+    {"im2col", "im2col"},
+    {"col2im", "im2col"},
+    {"border_sample", "border"},
+    {"border_sample_grad", "border zero"},
+    {"border_align", "border"},
+    {"border_align_grad", "border zero"},
+    {"gemm", "gemm product_passes"},
+    {"conv", "conv gemm depthwise product_passes"},
+    {"conv_input_grad", "conv gemm depthwise product_passes zero"},
+    {"conv_weight_grad", "conv gemm depthwise product_passes zero"},
+    {"attention", "attention attention_decode attention_plain"},
+    {"attention_grad", "attention_grad attention_plain zero"},
+};
+
+}  // namespace jax_devops::gpu

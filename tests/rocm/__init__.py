@@ -1,0 +1,1 @@
+"""AMD's own JAX plugin, over the emulator of tests/amd. See docs/emulator.md."""
