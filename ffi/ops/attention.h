@@ -40,7 +40,7 @@ struct AttentionInputs {
 struct Attention : AttentionInputs {
   void* out;
   // [batch..., 2, queries] in the compute type: log(sum(exp(score))), then what rounding took from
-  // it. Beside a bias of -1e9 that is all of log(keys), which the gradient cannot do without.
+  // it, which beside a bias of -1e9 is all of log(keys). Only stored programs read it.
   void* lse;
   Batch<kInputCount> batch;
 };
@@ -54,22 +54,36 @@ JAX_DEVOPS_INLINE void StoreLse(T* lse, int64_t queries, T peak, T log_total) {
   lse[queries] = rounded > -T(__builtin_inff()) ? (peak - rounded) + log_total : T(0);
 }
 
-// (the same operands, dout, lse, delta) -> (dq, dk, dv[, dbias]). More attributes: has_dbias.
-// With p = exp(score - lse) and ds = p * (dout @ v.T - delta), both 0 for unseen keys:
-// dq = scale * ds @ k, dk = scale * ds.T @ q, dv = p.T @ dout and dbias = ds.
-// Results are in the compute type and never broadcast: every example writes all of its own.
+// (the same operands, dout) -> ([dq][, dk][, dv][, dbias], peak, total, delta).
+// More attributes: has_dbias, and the optional has_dq, has_dk, has_dv and has_lse, true if absent.
+//
+// With p = exp(score - peak) / total and ds = p * (dout @ v.T - delta), both 0 for unseen keys:
+// dq = scale * ds @ k, dk = scale * ds.T @ q, dv = p.T @ dout and dbias = ds. What an unseen pair
+// holds, NaN too, reaches neither dq nor dk, and a row that sees no key adds nothing to dv.
+//
+// The kernel finds each row's statistics itself, so that p sums to 1 and ds to 0 however its own
+// scores are rounded; the last three results are its room for them. With has_lse it has no such
+// results, and trusts two more operands instead: lse, a peak whose total is 1, and delta.
+//
+// Results are in the compute type, but dq may be in `dtype`. Where k and v both broadcast, so may
+// dk and dv, which are then sums. Nothing else broadcasts: every example writes all of its own.
 struct AttentionGrad : AttentionInputs {
   enum { kDq = kInputCount, kDk, kDv, kDbias, kCount };
-  const void* dout;   // Laid out like the result: kOut, out_row.
-  const void* lse;    // This and delta are [batch..., queries]: kLse.
-  const void* delta;  // sum(out * dout) along each row, in the compute type.
-  void* dq;
+  const void* dout;  // Laid out like the result: kOut, out_row.
+  void* peak;        // This and the next two are [batch..., queries] in the compute type: kLse.
+  void* total;       // Null if the other two are given.
+  void* delta;
+  void* dq;  // This and the next three are null if not asked for.
   void* dk;
   void* dv;
-  void* dbias;  // [batch..., queries or 1, keys], or null.
+  void* dbias;  // [batch..., queries or 1, keys].
+  Dtype dq_dtype;
   int64_t dq_row, dk_row, dv_row;
   int64_t dbias_row;  // `keys`, or 0 if ds is summed over the queries.
+  int64_t group;      // So many neighbouring examples have the same k, v, dk and dv.
   Batch<kCount> batch;
+
+  JAX_DEVOPS_INLINE bool finds_statistics() const { return total != nullptr; }
 };
 
 }  // namespace jax_devops::ops

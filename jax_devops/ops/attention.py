@@ -112,7 +112,7 @@ def attend(
         return _with_copied_heads(again, head_axis, copies, q, k, v, optional)
     operands = [_split_heads(x, axis, heads, key_heads) if split else x for x, axis in inputs]
     form = Form(scale, causal, -3 - split if heads_inside else -2, present)
-    out, _ = attention_op(*operands, form=form, backend=backend)
+    out = attention_op(*operands, form=form, backend=backend)
     return lax.collapse(out, out.ndim + head_axis - 1, out.ndim + head_axis + 1) if split else out
 
 

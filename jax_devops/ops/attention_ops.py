@@ -3,53 +3,64 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 from jax import Array
+from jax.interpreters import partial_eval
 
 from jax_devops.core import derivatives
 from jax_devops.core.arrays import sum_axes
 from jax_devops.core.derivatives import Tangent
-from jax_devops.core.dtypes import compute_dtype, widen
+from jax_devops.core.dtypes import compute_dtype
 from jax_devops.core.lowering import Launch
 from jax_devops.core.op import Op
-from jax_devops.core.signature import Labels, Signature, batch_labels, with_label
+from jax_devops.core.signature import Signature, batch_labels, with_label
 from jax_devops.ops.attention_plain import OPTIONAL, Form, Plain
 
-# The inputs are q, k, v and those in `form.present`. Both derivatives take the inputs, then the
-# op's two results, then tangents or the cotangent. The results only spare the kernel some work: the
-# plain definitions ignore them, so higher derivatives need none of theirs.
+# The inputs are q, k, v and those in `form.present`. Both derivatives take the inputs, then tangents
+# or the cotangent. They use nothing of the forward pass, whose rounding they would magnify.
 _DIFFERENTIABLE = ("q", "k", "v", "bias")
 
 
-def _axes(rank: int, form: Form) -> dict[str, Labels]:
-    batch = batch_labels(rank - 2)
-    position = rank + form.sequence_axis
+def _signature_of(
+    q: Any,
+    k: Any,
+    form: Form,
+    more: Sequence[str],
+    results: dict[str, Any],
+    summed: Sequence[int] = (),
+) -> Signature:
+    """Takes the operands after the inputs, and the results with their dtypes, by name."""
+    batch = key_batch = batch_labels(q.ndim - 2)
+    for axis in summed:
+        key_batch = with_label(key_batch, axis, f"One{-axis}")
+    position = q.ndim + form.sequence_axis
 
-    def rows(row: str, feature: str) -> Labels:
+    def rows(row: str, feature: str, batch: Sequence[str] = batch) -> tuple[str, ...]:
         return (*batch[:position], row, *batch[position:], feature)
 
     scores = (*batch, "Sq", "Sk")
-    return {
+    axes = {
         "q": rows("Sq", "D"),
         "k": rows("Sk", "D"),
         "v": rows("Sk", "Dv"),
         "out": rows("Sq", "Dv"),
-        "lse": (*batch, "Parts", "Sq"),
         "bias": scores,
         "mask": scores,
         "q_offset": batch,
         "kv_length": batch,
+        "dq": rows("Sq", "D"),
+        "dk": rows("Sk", "D", key_batch),
+        "dv": rows("Sk", "Dv", key_batch),
+        "dbias": scores,
+        "dkey_bias": with_label(scores, -2, "One"),
+        "lse": (*batch, "Parts", "Sq"),
+        "statistic": (*batch, "Sq"),
     }
-
-
-def _signature_of(
-    q: Any, k: Any, form: Form, more: Sequence[str], results: Sequence[str], dtypes: Sequence[Any]
-) -> Signature:
-    axes = _axes(q.ndim, form)
-    axes["key_bias"] = with_label(axes["bias"], -2, "One")
     sizes = {
+        **{key_batch[axis]: 1 for axis in summed},
         "One": 1,
         "Parts": 2,
         "Sq": q.shape[form.sequence_axis],
@@ -58,48 +69,70 @@ def _signature_of(
     return Signature(
         [axes[name] for name in ("q", "k", "v", *form.present, *more)],
         [axes[name] for name in results],
-        dtypes,
+        list(results.values()),
         sizes,
     )
 
 
 def _signature(q: Any, k: Any, *_: Any, form: Form) -> Signature:
-    return _signature_of(q, k, form, (), ("out", "lse"), [q.dtype, compute_dtype(q.dtype)])
+    return _signature_of(q, k, form, (), {"out": q.dtype})
 
 
 def _tangent_signature(q: Any, k: Any, *_: Any, form: Form, moving: Sequence[str]) -> Signature:
-    return _signature_of(q, k, form, ("out", "lse", *moving), ["out"], [q.dtype])
+    return _signature_of(q, k, form, moving, {"out": q.dtype})
 
 
-def _grad_signature(q: Any, k: Any, *rest: Any, form: Form, has_dbias: bool) -> Signature:
-    results = ["q", "k", "v"]
-    if has_dbias:
-        results.append("key_bias" if rest[1].shape[-2] == 1 else "bias")
-    return _signature_of(
-        q, k, form, ("out", "lse", "out"), results, [compute_dtype(q.dtype)] * len(results)
-    )
+def _grad_signature(
+    q: Any,
+    k: Any,
+    *rest: Any,
+    form: Form,
+    wanted: Sequence[str],
+    summed: Sequence[int],
+    dq_dtype: Any,
+) -> Signature:
+    """`summed` has the batch axes, counted from the last of them, over which dk and dv are sums."""
+    results = {}
+    for name in wanted:
+        per_key = name == "bias" and rest[1].shape[-2] == 1
+        dtype = dq_dtype if name == "q" else compute_dtype(q.dtype)
+        results["dkey_bias" if per_key else f"d{name}"] = dtype
+    return _signature_of(q, k, form, ["out"], results, summed)
 
 
-def _value(*inputs: Array, form: Form) -> list[Array]:
+def _value(*inputs: Array, form: Form) -> Array:
     return Plain(form, *inputs).value()
 
 
 def _tangent(*operands: Array, form: Form, moving: Sequence[str]) -> Array:
-    tangents = dict(zip(moving, operands[form.input_count + 2 :], strict=True))
+    tangents = dict(zip(moving, operands[form.input_count :], strict=True))
     return Plain(form, *operands[: form.input_count]).tangent(**tangents)
 
 
-def _grad(*operands: Array, form: Form, has_dbias: bool) -> list[Array]:
-    *gradients, dscores = Plain(form, *operands[: form.input_count]).gradients(operands[-1])
-    if has_dbias:
-        gradients.append(sum_axes(dscores, [-2] if operands[3].shape[-2] == 1 else []))
+def _grad(
+    *operands: Array, form: Form, wanted: Sequence[str], summed: Sequence[int], **_: Any
+) -> list[Array]:
+    *inputs, dout = operands
+    gradients = Plain(form, *inputs).gradients(dout, wanted, summed)
+    if "bias" in wanted and inputs[3].shape[-2] == 1:
+        gradients[-1] = sum_axes(gradients[-1], [-2])
     return gradients
 
 
-def _launch(launch: Launch, *operands: Array, form: Form, **attributes: Any) -> list[Array]:
+def _launch_with(
+    launch: Launch, operands: Sequence[Array], form: Form, unused: Sequence[str], **attributes: Any
+) -> Any:
+    """The target has results that the primitive drops."""
+    q, k = operands[:2]
+    more = ["out"] * (len(operands) - form.input_count)
+    dtype = compute_dtype(q.dtype)
+    shapes = [
+        _signature_of(q, k, form, more, {name: dtype}).result_shapes(operands)[0] for name in unused
+    ]
     flags: dict[str, Any] = {f"has_{name}": name in form.present for name in OPTIONAL}
     return launch(
         *operands,
+        results=[*launch.results, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)],
         scale=form.scale,
         causal=form.causal,
         sequence_axis=form.sequence_axis,
@@ -108,23 +141,19 @@ def _launch(launch: Launch, *operands: Array, form: Form, **attributes: Any) -> 
     )
 
 
-def _launch_grad(launch: Launch, *operands: Array, form: Form, has_dbias: bool) -> list[Array]:
-    *inputs, out, lse, dout = operands
-    lse, lost = jnp.unstack(lse, axis=-2)
-    if "bias" in form.present:
-        # The kernel's probabilities are too large by exp(lost), and it is linear in each row of
-        # dout.
-        factor = jnp.exp(-lost)
-        dout = (widen(dout) * jnp.moveaxis(factor, -1, form.sequence_axis + 1)[..., None]).astype(
-            dout.dtype
-        )
-    delta = jnp.moveaxis(jnp.sum(widen(out) * widen(dout), -1), form.sequence_axis + 1, -1)
-    return _launch(
-        launch, *inputs, dout, *jnp.broadcast_arrays(lse, delta), form=form, has_dbias=has_dbias
-    )
+def _launch(launch: Launch, *inputs: Array, form: Form) -> Array:
+    return _launch_with(launch, inputs, form, ["lse"])
 
 
-attention_op = Op("attention", _signature, _value, _launch, multiple_results=True)
+def _launch_grad(
+    launch: Launch, *operands: Array, form: Form, wanted: Sequence[str], **_: Any
+) -> list[Array]:
+    flags = {f"has_d{name}": name in wanted for name in _DIFFERENTIABLE}
+    results = _launch_with(launch, operands, form, ["statistic"] * 3, has_lse=False, **flags)
+    return results[: len(wanted)]
+
+
+attention_op = Op("attention", _signature, _value, _launch)
 tangent_op = Op("attention_tangent", _tangent_signature, _tangent, kernel=None)
 grad_op = Op("attention_grad", _grad_signature, _grad, _launch_grad, multiple_results=True)
 derivatives.plain_jvp(tangent_op)
@@ -132,9 +161,7 @@ derivatives.plain_jvp(grad_op)
 
 
 @derivatives.jvp(attention_op)
-def _jvp(
-    inputs: Sequence[Array], results: Sequence[Array], tangents: Sequence[Tangent], **params: Any
-) -> list[Tangent]:
+def _jvp(inputs: Sequence[Array], _out: Array, tangents: Sequence[Tangent], **params: Any) -> Tangent:
     # Only a bias can have a tangent after v, and softmax ignores one that is equal for all keys.
     moving = {
         name: t
@@ -142,25 +169,60 @@ def _jvp(
         if t is not None and (name != "bias" or t.shape[-1] != 1)
     }
     if not moving:
-        return [None, None]
-    return [tangent_op(*inputs, *results, *moving.values(), moving=tuple(moving), **params), None]
+        return None
+    return tangent_op(*inputs, *moving.values(), moving=tuple(moving), **params)
+
+
+def _shared_axes(dout: Array, form: Form, *arrays: Any) -> tuple[int, ...]:
+    """The batch axes along which all of these broadcast. They are laid out like q."""
+    batch = [axis for axis in range(-dout.ndim, -1) if axis != form.sequence_axis]
+    return tuple(
+        index
+        for index, axis in enumerate(batch, -len(batch))
+        if dout.shape[axis] != 1 and all(x.shape[axis] == 1 for x in arrays)
+    )
 
 
 @derivatives.transpose(tangent_op)
 def _tangent_transpose(
-    dout: Array, *operands: Any, moving: Sequence[str], **params: Any
+    dout: Array, *operands: Any, form: Form, moving: Sequence[str], **params: Any
 ) -> list[Tangent]:
-    known = operands[: -len(moving)]
-    gradients = grad_op(*known, dout, has_dbias="bias" in moving, **params)
-    return [None] * len(known) + [gradients[_DIFFERENTIABLE.index(name)] for name in moving]
+    inputs, tangents = operands[: form.input_count], operands[form.input_count :]
+    linear = {
+        name: t.aval for name, t in zip(moving, tangents, strict=True) if derivatives.is_linear(t)
+    }
+    q, k, v = inputs[:3]
+    keys = [k, v, *(linear[name] for name in ("k", "v") if name in linear)]
+    dq_is_a_sum = bool(_shared_axes(dout, form, linear.get("q", q)))
+    gradients = grad_op(
+        *inputs,
+        dout,
+        form=form,
+        wanted=tuple(linear),
+        summed=_shared_axes(dout, form, *keys) if dout.size != 0 else (),
+        dq_dtype=compute_dtype(q.dtype) if dq_is_a_sum else q.dtype,
+        **params,
+    )
+    found = dict(zip(linear, gradients, strict=True))
+    return [*[None] * len(inputs), *map(found.get, moving)]
 
 
 @derivatives.transpose(grad_op)
 def _grad_transpose(
-    cts: Sequence[Array], *operands: Any, has_dbias: bool, **params: Any
+    cts: Sequence[Array], *operands: Any, form: Form, wanted: Sequence[str], backend: Any, **_: Any
 ) -> list[Tangent]:
-    known = operands[:-1]
-    return [
-        *[None] * len(known),
-        tangent_op(*known, *cts, moving=_DIFFERENTIABLE[: len(cts)], **params),
-    ]
+    inputs = operands[:-1]
+    dout = tangent_op(*inputs, *cts, form=form, moving=wanted, backend=backend)
+    return [*[None] * len(inputs), dout]
+
+
+def _drop_unused_gradients(used: Sequence[bool], eqn: Any) -> tuple[list[bool], Any]:
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    params = {**eqn.params, "wanted": tuple(compress(eqn.params["wanted"], used))}
+    return [True] * len(eqn.invars), eqn.replace(
+        params=params, outvars=list(compress(eqn.outvars, used))
+    )
+
+
+partial_eval.dce_rules.update(dict.fromkeys(grad_op.primitives, _drop_unused_gradients))

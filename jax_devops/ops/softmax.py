@@ -32,9 +32,23 @@ def _softmax(x: Array, *, axis: int) -> Array:
     return jax.nn.softmax(widen(x), axis)
 
 
+def through_softmax(y: Array, t: Array, axis: int, skipped: Array) -> Array:
+    """`y * (t - sum(y * t))`: softmax's Jacobian times `t`, which counts as 0 where `skipped`.
+
+    The selections also part the product from its sum, here and in the transpose. jaxlib 0.10.2 fuses
+    the two on the CPU, and gets wrong numbers if `y` broadcasts, as it does in a Jacobian.
+    """
+
+    def kept(x: Array) -> Array:
+        return jnp.where(skipped, 0, x)
+
+    t = kept(t)
+    return y * kept(t - jnp.sum(kept(y * t), axis, keepdims=True))
+
+
 def _softmax_grad(y: Array, dy: Array, *, axis: int) -> Array:
-    y, dy = widen(y), widen(dy)
-    return y * (dy - jnp.sum(y * dy, axis, keepdims=True))
+    # Nothing is skipped, but XLA cannot know that.
+    return through_softmax(widen(y), widen(dy), axis, skipped=y < 0)
 
 
 def _launch_grad(launch: Launch, y: Array, dy: Array, *, axis: int) -> Array:

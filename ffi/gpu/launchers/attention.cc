@@ -53,9 +53,9 @@ bool Aligned(const Inputs& op, std::initializer_list<const void*> more) {
 
 template <class Params>
 void LaunchTiled(const Stream& stream, const char* module, const Blocking& blocking, int64_t blocks,
-                 const Params& params) {
-  const std::string name =
-      std::string(module) + "_" + std::to_string(blocking.width) + "_" + Suffix(params.op.dtype);
+                 const Params& params, const char* kernel = nullptr) {
+  const std::string name = std::string(kernel ? kernel : module) + "_" +
+                           std::to_string(blocking.width) + "_" + Suffix(params.op.dtype);
   Launch(stream, {module, name},
          {blocks, kWaves * DeviceOf(stream).wave_size, blocking.shared_bytes()}, params);
 }
@@ -74,11 +74,11 @@ Schedule ScheduleOf(int64_t examples, int64_t blocks_each) {
 
 // A result without features still has its lse or its dbias.
 template <class Op>
-void LaunchPlain(const Stream& stream, const std::string& name, const Op& op, int64_t rows,
-                 int64_t features, Result result = {}) {
+void LaunchPlain(const Stream& stream, const std::string& name, const Op& op, int64_t examples,
+                 int64_t rows, int64_t features, Result result = {}) {
   if (rows == 0) return;
   const int64_t slices = std::max<int64_t>(CeilDiv(features, kPlainSlice), 1);
-  const int64_t tasks = op.batch.count * rows * slices;
+  const int64_t tasks = examples * rows * slices;
   Launch(stream, {"attention_plain", name + Suffix(op.dtype)},
          {CeilDiv(tasks, kWaves), kWaves * DeviceOf(stream).wave_size},
          PlainParams<Op>{{}, op, tasks, WideDivisor(rows), WideDivisor(slices), result});
@@ -153,13 +153,35 @@ void Decode(const ops::Attention& op, int64_t splits, const Stream& stream) {
          {queries, kMergeThreads}, MergeParams{{}, op, WideDivisor(op.queries), partials});
 }
 
+// Examples of one query each that share their keys become the queries of one, and so fill its
+// tiles.
+ops::AttentionGrad WithSingleQueriesJoined(ops::AttentionGrad op) {
+  if (op.queries != 1 || op.group == 1 || op.causal) return op;
+  const int axis = op.batch.rank - 1;
+  const auto stride = [&](int array) { return op.batch.strides[array][axis]; };
+  const int64_t widest = std::max({stride(op.kBias), stride(op.kMask), stride(op.kDbias)});
+  if (stride(op.kKvLength) != 0 || stride(op.kLse) != 1 || widest >= kMostRows) return op;
+  op.queries = op.batch.dims[axis];
+  op.q_row = stride(op.kQ);
+  op.out_row = stride(op.kOut);
+  op.dq_row = stride(op.kDq);
+  op.bias_row = stride(op.kBias);
+  op.mask_row = stride(op.kMask);
+  op.dbias_row = stride(op.kDbias);
+  op.group /= op.queries;
+  op.batch.count /= op.queries;
+  --op.batch.rank;
+  for (auto& strides : op.batch.strides) strides[axis] = 0;
+  return op;
+}
+
 }  // namespace
 
 void Run(const ops::Attention& op, const Stream& stream) {
   if (op.batch.count == 0 || op.queries == 0) return;
   const Plan plan = ChoosePlan(op, stream);
   if (plan.path == kPlain)
-    return LaunchPlain(stream, "attention_plain_", op, op.queries, op.value_dim);
+    return LaunchPlain(stream, "attention_plain_", op, op.batch.count, op.queries, op.value_dim);
   if (plan.path == kDecode) return Decode(op, plan.splits, stream);
   const Blocking blocking = BlockingFor(op, DeviceOf(stream), Pass::kForward);
   const int tiles = Tiles(op.queries, blocking);
@@ -170,28 +192,49 @@ void Run(const ops::Attention& op, const Stream& stream) {
           {}, op, ScalingOf(op), ScheduleOf(op.batch.count, tiles), tiles, Aligned(op, {op.out})});
 }
 
-void Run(const ops::AttentionGrad& op, const Stream& stream) {
-  if (op.batch.count == 0 || op.queries + op.keys == 0) return;
+void Run(const ops::AttentionGrad& call, const Stream& stream) {
+  if (call.batch.count == 0 || call.queries + call.keys == 0) return;
+  const ops::AttentionGrad op = WithSingleQueriesJoined(call);
+  const int64_t groups = op.batch.count / op.group;
+  const Result dbias_writer = DbiasWriter(op);
+  const bool dq = op.dq || dbias_writer == Result::kDq, dk = op.dk || dbias_writer == Result::kDk;
+  const bool tiled = Tiled(op) && op.group < kMostRows;
   const Plan plan =
-      stream.planner.Choose({{"tiled", Tiled(op)}, {"plain", true}}, {Tiled(op) ? kTiled : kPlain});
+      stream.planner.Choose({{"tiled", tiled}, {"plain", true}}, {tiled ? kTiled : kPlain});
   if (plan.path == kPlain) {
-    LaunchPlain(stream, "attention_grad_plain_", op, op.queries, op.head_dim, Result::kDq);
-    LaunchPlain(stream, "attention_grad_plain_", op, op.keys, op.head_dim, Result::kDk);
-    LaunchPlain(stream, "attention_grad_plain_", op, op.keys, op.value_dim, Result::kDv);
+    if (op.finds_statistics())
+      LaunchPlain(stream, "attention_statistics_plain_", op, op.batch.count, op.queries, 0);
+    const std::string name = "attention_grad_plain_";
+    if (dq)
+      LaunchPlain(stream, name, op, op.batch.count, op.queries, op.dq ? op.head_dim : 0,
+                  Result::kDq);
+    if (dk) LaunchPlain(stream, name, op, groups, op.keys, op.dk ? op.head_dim : 0, Result::kDk);
+    if (op.dv) LaunchPlain(stream, name, op, groups, op.keys, op.value_dim, Result::kDv);
     return;
   }
   const Blocking blocking = BlockingFor(op, DeviceOf(stream), Pass::kBackward);
+  const auto launch = [&](const char* kernel, int query_tiles, int dk_tiles, int dv_tiles) {
+    const int64_t key_blocks = groups * (dk_tiles + dv_tiles);
+    const int64_t blocks = key_blocks + op.batch.count * query_tiles;
+    if (blocks == 0) return;
+    LaunchTiled(
+        stream, "attention_grad", blocking, blocks,
+        BackwardParams{.grid = {},
+                       .op = op,
+                       .scale = static_cast<float>(op.scale),
+                       .dbias_writer = dbias_writer,
+                       .key_blocks = key_blocks,
+                       .key_schedule = ScheduleOf(groups, std::max(dk_tiles + dv_tiles, 1)),
+                       .dk_tiles = dk_tiles,
+                       .query_schedule = ScheduleOf(op.batch.count, std::max(query_tiles, 1)),
+                       .query_tiles = query_tiles,
+                       .lengths_differ = op.kv_length && op.group > 1,
+                       .aligned = Aligned(op, {op.dout, op.dq, op.dk, op.dv})},
+        kernel);
+  };
   const int query_tiles = Tiles(op.queries, blocking), key_tiles = Tiles(op.keys, blocking);
-  const int tiles = query_tiles + 2 * key_tiles;
-  LaunchTiled(stream, "attention_grad", blocking, op.batch.count * tiles,
-              BackwardParams{{},
-                             op,
-                             static_cast<float>(op.scale),
-                             DbiasWriter(op),
-                             ScheduleOf(op.batch.count, tiles),
-                             query_tiles,
-                             key_tiles,
-                             Aligned(op, {op.dout, op.dq, op.dk, op.dv})});
+  if (op.finds_statistics()) launch("attention_statistics", query_tiles, 0, 0);
+  launch("attention_grad", dq ? query_tiles : 0, dk ? key_tiles : 0, op.dv ? key_tiles : 0);
 }
 
 }  // namespace jax_devops::gpu

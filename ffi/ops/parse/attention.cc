@@ -1,3 +1,6 @@
+#include <functional>
+#include <numeric>
+
 #include "ops/parse.h"
 #include "ops/parse/batch_axes.h"
 #include "ops/parse/checks.h"
@@ -91,6 +94,48 @@ class Inputs {
   int sequence_;
 };
 
+// Makes the axes along which keys and their gradients are shared the innermost, and returns how
+// many examples they span.
+int64_t GroupSharers(Batch<AttentionGrad::kCount>& batch) {
+  using Op = AttentionGrad;
+  const auto shared = [&](int axis) {
+    return std::ranges::all_of(std::array<int, 4>{Op::kK, Op::kV, Op::kDk, Op::kDv},
+                               [&](int array) { return batch.strides[array][axis] == 0; });
+  };
+  std::vector<int> order(batch.rank);
+  std::iota(order.begin(), order.end(), 0);
+  int64_t group = 1;
+  for (const int axis : std::ranges::stable_partition(order, std::not_fn(shared)))
+    group *= batch.dims[axis];
+  const auto before = batch;
+  for (int axis = 0; axis < batch.rank; ++axis) {
+    batch.dims[axis] = before.dims[order[axis]];
+    for (int array = 0; array < Op::kCount; ++array)
+      batch.strides[array][axis] = before.strides[array][order[axis]];
+  }
+  return group;
+}
+
+// Checks that dk and dv are summed along the same axes, on which k and v broadcast.
+void RequireSharedAlike(const std::array<BatchAxes, AttentionGrad::kCount>& axes,
+                        const BatchAxes& full) {
+  using Op = AttentionGrad;
+  for (int i = 0; i < full.rank(); ++i) {
+    const auto summed = [&](int array) {
+      return axes[array].buffer && axes[array].size(i) != full.size(i);
+    };
+    if (!summed(Op::kDk) && !summed(Op::kDv)) continue;
+    Require(full.size(i) > 0, "dk and dv may not be sums over no examples, as along batch axis ", i,
+            " of ", full.buffer->name, " ", full.buffer->shape);
+    for (const int array : {int{Op::kK}, int{Op::kV}, int{Op::kDk}, int{Op::kDv}}) {
+      if (!axes[array].buffer) continue;
+      Require(summed(array), "dk or dv is summed along batch axis ", i, ", so ",
+              axes[array].buffer->name, " must have size 1 there, got shape ",
+              axes[array].buffer->shape);
+    }
+  }
+}
+
 }  // namespace
 
 void Parse(Call& call, Attention& op) {
@@ -107,19 +152,31 @@ void Parse(Call& call, Attention& op) {
 
 void Parse(Call& call, AttentionGrad& op) {
   const Inputs inputs(call, op);
-  const Buffer dout = call.Operand("dout"), lse = call.Operand("lse"),
-               delta = call.Operand("delta");
-  const Buffer dq = call.Result("dq"), dk = call.Result("dk"), dv = call.Result("dv");
   const Dtype compute = ComputeType(op.dtype);
+  const Buffer dout = call.Operand("dout");
   op.out_row = inputs.RowStride(dout, op.dtype, op.queries, op.value_dim);
-  inputs.RequireRowSums(lse);
-  RequireLike(delta, lse);
-  op.dq_row = inputs.RowStride(dq, compute, op.queries, op.head_dim);
-  op.dk_row = inputs.RowStride(dk, compute, op.keys, op.head_dim);
-  op.dv_row = inputs.RowStride(dv, compute, op.keys, op.value_dim);
-  Buffer dbias{};
-  BatchAxes dbias_axes;
-  op.dbias_row = 0;
+  op.dout = dout.data;
+
+  Buffer dq{}, dk{}, dv{}, dbias{};
+  BatchAxes dq_axes, dk_axes, dv_axes, dbias_axes;
+  op.dq_dtype = compute;
+  op.dq_row = op.dk_row = op.dv_row = op.dbias_row = 0;
+  if (call.Flag("has_dq", true)) {
+    dq = call.Result("dq");
+    if (dq.dtype == op.dtype) op.dq_dtype = op.dtype;
+    op.dq_row = inputs.RowStride(dq, op.dq_dtype, op.queries, op.head_dim);
+    dq_axes = inputs.Heads(dq).Full();
+  }
+  if (call.Flag("has_dk", true)) {
+    dk = call.Result("dk");
+    op.dk_row = inputs.RowStride(dk, compute, op.keys, op.head_dim);
+    dk_axes = inputs.Heads(dk);
+  }
+  if (call.Flag("has_dv", true)) {
+    dv = call.Result("dv");
+    op.dv_row = inputs.RowStride(dv, compute, op.keys, op.value_dim);
+    dv_axes = inputs.Heads(dv);
+  }
   if (call.Flag("has_dbias")) {
     dbias = call.Result("dbias", 2);
     RequireDtype(dbias, compute);
@@ -127,18 +184,28 @@ void Parse(Call& call, AttentionGrad& op) {
     op.dbias_row = BroadcastStride(dbias, -2, op.queries);
     dbias_axes = Leading(dbias, 2).Full();
   }
-  op.dout = dout.data;
-  op.lse = lse.data;
-  op.delta = delta.data;
   op.dq = dq.data;
   op.dk = dk.data;
   op.dv = dv.data;
   op.dbias = dbias.data;
-  const BatchAxes full = inputs.Heads(dq);
-  op.batch = MakeBatch<AttentionGrad::kCount>(
-      inputs.Axes(inputs.Heads(dout), Leading(lse, 1), full, inputs.Heads(dk).Full(),
-                  inputs.Heads(dv).Full(), dbias_axes),
-      full);
+
+  const bool given = call.Flag("has_lse", true);
+  Require(!given || dq_axes.buffer, "has_lse needs has_dq");
+  const Buffer peak = given ? call.Operand("lse") : call.Result("peak");
+  const Buffer total = given ? peak : call.Result("total");
+  const Buffer delta = given ? call.Operand("delta") : call.Result("delta");
+  inputs.RequireRowSums(peak);
+  RequireLike(total, peak);
+  RequireLike(delta, peak);
+  op.peak = peak.data;
+  op.total = given ? nullptr : total.data;
+  op.delta = delta.data;
+
+  const BatchAxes rows = Leading(peak, 1), full = given ? dq_axes : rows;
+  const auto axes = inputs.Axes(inputs.Heads(dout), rows, dq_axes, dk_axes, dv_axes, dbias_axes);
+  op.batch = MakeBatch<AttentionGrad::kCount>(axes, full);
+  RequireSharedAlike(axes, full);
+  op.group = GroupSharers(op.batch);
 }
 
 }  // namespace jax_devops::ops

@@ -12,31 +12,6 @@ struct OnlineSoftmax {
   Lines<C> q, out;  // Transposed like the scores. q is scaled, and out not yet normalized.
 };
 
-// One step of the online softmax for one vector of rows. Turns the scores into weights, and returns
-// the factor by which earlier weights shrink.
-template <class C>
-Vec<C> Weigh(Lines<C> scores, int64_t keys, Vec<C>& peak, Vec<C>& sum) {
-  Vec<C> even = peak, odd = Max(Load(scores[keys - 1]), peak);
-  for (int64_t j = 0; j + 1 < keys; j += 2) {
-    even = Max(Load(scores[j]), even);
-    odd = Max(Load(scores[j + 1]), odd);
-  }
-  const Vec<C> new_peak = Max(even, odd), shift = Shift(new_peak);
-  const Vec<C> keep = ExpNoOverflow(peak - shift);
-  Vec<C> added{};
-  for (int64_t j = keys; j % kExpChains; ++j) Store(scores[j], Splat(-kInfinity<C>));
-  for (int64_t j = 0; j < keys; j += kExpChains) {
-    Vec<C> weights[kExpChains];
-    for (int c = 0; c < kExpChains; ++c) weights[c] = Load(scores[j + c]) - shift;
-    ExpNoOverflow(weights);
-    for (int c = 0; c < kExpChains; ++c) Store(scores[j + c], weights[c]);
-    added += (weights[0] + weights[1]) + (weights[2] + weights[3]);
-  }
-  peak = new_peak;
-  sum = Fma(sum, keep, added);
-  return keep;
-}
-
 // The two products of a tile, and the form in which they take their operands.
 template <class C>
 struct PlainProducts {

@@ -132,10 +132,15 @@ void MultiplyLanes(Lines<C> c, Scalars<C> a, Lines<C> b, Extent extent, const C*
 
 template <class C>
 void Tile<C>::Describe(const Head& head, int64_t first, int64_t available) {
+  for (int64_t r = 0; r < Min(kTileRows<C>, available); ++r) rows[r] = head.At(first + r);
+  Summarize(available);
+}
+
+template <class C>
+void Tile<C>::Summarize(int64_t available) {
   count = Min(kTileRows<C>, available);
-  limit = 0, clear = head.keys(), has_holes = false;
+  limit = 0, clear = rows[0].clear, has_holes = false;
   for (int64_t r = 0; r < count; ++r) {
-    rows[r] = head.At(first + r);
     limit = Max(limit, rows[r].limit);
     clear = Min(clear, rows[r].clear);
     has_holes |= rows[r].clear < rows[r].limit;

@@ -64,6 +64,8 @@ struct Tile {
   bool has_holes;        // Whether a mask hides keys before some row's limit.
 
   void Describe(const Head& head, int64_t first, int64_t available);
+  // The same for a tile whose first `available` rows are already in place.
+  void Summarize(int64_t available);
 
   // to[j][r] = factor * from[rows[r].*start + j], for j < width. Writes whole vectors of lines.
   void Gather(Lines<C> to, Array from, int64_t Row::* start, int64_t width, C factor) const;
@@ -71,6 +73,31 @@ struct Tile {
   // Adds the bias to the scores of keys [first, first + keys), and sets unseen ones to -inf.
   void Restrict(Lines<C> scores, const ops::AttentionInputs& op, int64_t first, int64_t keys) const;
 };
+
+// One step of the online softmax for one vector of rows. Turns the scores into weights, and returns
+// the factor by which earlier weights shrink.
+template <class C>
+Vec<C> Weigh(Lines<C> scores, int64_t keys, Vec<C>& peak, Vec<C>& sum) {
+  Vec<C> even = peak, odd = Max(Load(scores[keys - 1]), peak);
+  for (int64_t j = 0; j + 1 < keys; j += 2) {
+    even = Max(Load(scores[j]), even);
+    odd = Max(Load(scores[j + 1]), odd);
+  }
+  const Vec<C> new_peak = Max(even, odd), shift = Shift(new_peak);
+  const Vec<C> keep = ExpNoOverflow(peak - shift);
+  Vec<C> added{};
+  for (int64_t j = keys; j % kExpChains; ++j) Store(scores[j], Splat(-kInfinity<C>));
+  for (int64_t j = 0; j < keys; j += kExpChains) {
+    Vec<C> weights[kExpChains];
+    for (int c = 0; c < kExpChains; ++c) weights[c] = Load(scores[j + c]) - shift;
+    ExpNoOverflow(weights);
+    for (int c = 0; c < kExpChains; ++c) Store(scores[j + c], weights[c]);
+    added += (weights[0] + weights[1]) + (weights[2] + weights[3]);
+  }
+  peak = new_peak;
+  sum = Fma(sum, keep, added);
+  return keep;
+}
 
 template <class C>
 constexpr bool kMayPair = products::kMayPair && std::is_same_v<C, float>;

@@ -1,15 +1,19 @@
 // Attention's gradient. A block sums one tile of dq, dk or dv from recomputed scores, so nothing is
-// added atomically and the bits never vary. The three results take the same steps:
+// added atomically and the bits never vary. An earlier kernel finds each query's statistics from
+// the very same scores. All take the same steps:
 //
-//   result   first product    second product   weights   weighted rows
-//   dq       dout . v         q . k            ds        k
-//   dk       v . dout         k . q            ds        q
-//   dv       k . q                             p         dout
+//   result       first product    second product   weights   weighted rows
+//   statistics   dout . v         q . k
+//   dq           dout . v         q . k            ds        k
+//   dk           v . dout         k . q            ds        q
+//   dv           k . q                             p         dout
 //
 // The block owns rows of each product's left operand and streams the right one. One set of sums
-// per block, rather than dk and dv together, leaves registers for twice the rows per wave.
+// per block, rather than dk and dv together, leaves registers for twice the rows per wave. A block
+// of dk or dv takes the examples that share its keys one after the other.
 
 #include "gpu/kernels/attention/example.h"
+#include "gpu/kernels/attention/statistics.h"
 #include "gpu/kernels/attention/terms.h"
 
 namespace jax_devops::gpu::attention {
@@ -33,114 +37,164 @@ struct Extent {
   KeyLimits<int> limits;
   int first, rows, queries;
 
-  JAX_DEVOPS_DEVICE int From(bool dq, int row) const {
-    return dq ? 0 : limits.FirstQuery(first + row, queries);
+  JAX_DEVOPS_DEVICE int From(bool by_query, int row) const {
+    return by_query ? 0 : limits.FirstQuery(first + row, queries);
   }
-  JAX_DEVOPS_DEVICE int To(bool dq, int row) const {
-    return dq ? limits.KeysEnd(first + row) : queries;
+  JAX_DEVOPS_DEVICE int To(bool by_query, int row) const {
+    return by_query ? limits.KeysEnd(first + row) : queries;
+  }
+};
+
+template <class T>
+struct Operands {
+  Matrix<T> q, k, v, dout;
+};
+
+template <class T, class Offsets>
+JAX_DEVOPS_DEVICE Operands<T> OperandsOf(const Op& op, const Offsets& at) {
+  const auto start = [&](const void* data, int array) {
+    return static_cast<const T*>(data) + at[array];
+  };
+  return {{start(op.q, Op::kQ), op.q_row, op.head_dim},
+          {start(op.k, Op::kK), op.k_row, op.head_dim},
+          {start(op.v, Op::kV), op.v_row, op.value_dim},
+          {start(op.dout, Op::kOut), op.out_row, op.value_dim}};
+}
+
+// Tests the exponents, since converting 16-bit elements would cost more.
+template <class T>
+JAX_DEVOPS_DEVICE Pack<T> FiniteOrZero(Pack<T> pack) {
+  constexpr uint32_t kExponent = sizeof(T) == 4 ? 0x7f800000 : kSame<T, f16> ? 0x7c00 : 0x7f80;
+  auto words = tile::As<Pack<uint32_t, 4>>(pack);
+  Unrolled<4>([&](int i) {
+    Unrolled<4 / sizeof(T)>([&](int half) {
+      const uint32_t exponent = kExponent << 16 * half;
+      const uint32_t others = sizeof(T) == 4 ? 0 : 0xffff0000 >> 16 * half;
+      words[i] &= (words[i] & exponent) == exponent ? others : ~0u;
+    });
+  });
+  return tile::As<Pack<T>>(words);
+}
+
+// A block's tile of a result, and how far it has come with the examples that add to it.
+struct Progress {
+  int64_t example;
+  int left;  // Examples, this one included.
+  int first;
+  Result result;
+
+  JAX_DEVOPS_DEVICE Progress Next() const {
+    const int64_t at = int64_t{Uniform(int(example >> 32))} << 32 | uint32_t(Uniform(int(example)));
+    return {at + 1, Uniform(left) - 1, Uniform(first), Result(Uniform(int(result)))};
   }
 };
 
 // What a block needs only now and then waits in LDS, since its sums take nearly all registers.
 struct BlockState {
+  Progress progress;
   Plane bias, mask;
-  const float* lse;
-  const float* delta;
+  float* peak;
+  float* total;
+  float* delta;
   float* dbias;  // This and `out` point at the block's first row.
-  float* out;
+  void* out;
   int64_t out_row;
   Extent extent;
   int dbias_row, features;
-  bool float_bias;
+  bool float_bias, narrow_out;
 };
 static_assert(sizeof(BlockState) <= kBlockStateBytes);
 
-template <class T, Blocking B>
+// `Sums` are Results, or a Tally of the statistics.
+template <class T, Blocking B, class Sums>
 struct Backward {
+  static constexpr bool kTallies = kSame<Sums, Tally<T, B>>;
   using Tile = Scores<T, B>;
   using Lds = Shared<T, B>;
 
   const BackwardParams& p;
   const Result result;
-  const bool dq = result == Result::kDq, dv = result == Result::kDv;
+  Sums& results;
+  const OwnedRows<T, B, 0>& first_left;
+  const OwnedRows<T, B, 1>& second_left;
+  const bool by_query = result == Result::kDq, dv = result == Result::kDv;
   const WaveTile<B> wave_tile{};
-  Results<T, B> results{};
 
-  JAX_DEVOPS_DEVICE static float* lse() { return Lds::statistics(); }
-  JAX_DEVOPS_DEVICE static float* delta() { return lse() + B.statistics(); }
+  JAX_DEVOPS_DEVICE static float* peak() { return Lds::statistics(); }
+  JAX_DEVOPS_DEVICE static float* log2_total() { return peak() + B.statistics(); }
+  JAX_DEVOPS_DEVICE static float* delta() { return log2_total() + B.statistics(); }
   JAX_DEVOPS_DEVICE static BlockState& state() {
     return *reinterpret_cast<BlockState*>(delta() + B.statistics());
   }
 
   JAX_DEVOPS_DEVICE bool WritesDbias() const {
-    return result == p.dbias_writer && wave_tile.feature == 0;
+    return !kTallies && result == p.dbias_writer && wave_tile.feature == 0;
   }
 
   template <class Offsets>
-  JAX_DEVOPS_DEVICE void StoreBlockState(const Offsets& at, const Extent& extent) const {
+  JAX_DEVOPS_DEVICE void StoreBlockState(const Progress& progress, const Offsets& at,
+                                         const Extent& extent) const {
     const Op& op = p.op;
     const int first_row = extent.first;
     const auto plane = [&](const void* array, int64_t start, int per_query, int per_key) {
-      const int per_row = dq ? per_query : per_key;
-      return Plane{array, start + int64_t{first_row} * per_row, per_row, dq ? per_key : per_query};
+      const int per_row = by_query ? per_query : per_key;
+      return Plane{array, start + int64_t{first_row} * per_row, per_row,
+                   by_query ? per_key : per_query};
     };
     if (ThreadIndex() == 0) {
       BlockState& a = state();
+      a.progress = progress;
       a.bias = plane(op.bias, at[Op::kBias], op.bias_row, op.bias_column);
       a.mask = plane(op.mask, at[Op::kMask], op.mask_row, op.mask_column);
-      a.lse = static_cast<const float*>(op.lse) + at[Op::kLse];
-      a.delta = static_cast<const float*>(op.delta) + at[Op::kLse];
-      a.dbias =
-          static_cast<float*>(op.dbias) + at[Op::kDbias] + first_row * (dq ? op.dbias_row : 1);
+      a.peak = static_cast<float*>(op.peak) + at[Op::kLse];
+      a.total = op.total ? static_cast<float*>(op.total) + at[Op::kLse] : nullptr;
+      a.delta = static_cast<float*>(op.delta) + at[Op::kLse];
+      a.dbias = static_cast<float*>(op.dbias) + at[Op::kDbias] +
+                first_row * (by_query ? op.dbias_row : 1);
       a.out_row = Pick(result, op.dq_row, op.dk_row, op.dv_row);
-      a.out = static_cast<float*>(Pick(result, op.dq, op.dk, op.dv)) +
-              Pick(result, at[Op::kDq], at[Op::kDk], at[Op::kDv]) + first_row * a.out_row;
+      a.narrow_out = sizeof(T) == 2 && by_query && op.dq_dtype == op.dtype;
+      char* out = static_cast<char*>(Pick(result, op.dq, op.dk, op.dv));
+      const int64_t start = Pick(result, at[Op::kDq], at[Op::kDk], at[Op::kDv]);
+      a.out = out + (start + first_row * a.out_row) * (a.narrow_out ? sizeof(T) : sizeof(float));
       a.dbias_row = op.dbias_row;
-      a.features = Pick(result, op.head_dim, op.head_dim, op.value_dim);
+      a.features = out ? Pick(result, op.head_dim, op.head_dim, op.value_dim) : 0;
       a.extent = extent;
       a.float_bias = op.bias_dtype == Dtype::kF32;
     }
     Barrier();
   }
 
-  JAX_DEVOPS_DEVICE void Sum(const Extent& extent, const Matrix<T> (&left)[2],
-                             const Matrix<T> (&right)[2]) {
-    const int begin = extent.From(dq, 0), end = extent.To(dq, extent.rows - 1);
+  JAX_DEVOPS_DEVICE void Sum(const Extent& extent, const Matrix<T> (&right)[2]) {
+    const int begin = extent.From(by_query, 0), end = extent.To(by_query, extent.rows - 1);
     if (begin >= end) return;
     // Tiles within this range need no terms.
-    const int plain_from = p.op.bias || p.op.mask ? end : extent.From(dq, extent.rows - 1),
-              plain_to = extent.To(dq, 0);
-
-    OwnedRows<T, B, 0> first_left;
-    OwnedRows<T, B, 1> second_left;
-    const auto load = [&](auto& owned, const Matrix<T>& matrix) {
-      owned.Load([&](int row) { return matrix.Row(extent.first + row); },
-                 dq ? extent.rows : extent.limits.length - extent.first, matrix.features,
-                 p.aligned);
-    };
-    load(first_left, left[0]);
-    if (!dv) load(second_left, left[1]);
+    const int plain_from = p.op.bias || p.op.mask ? end : extent.From(by_query, extent.rows - 1),
+              plain_to = extent.To(by_query, 0);
 
     Pipeline<T, B> pipeline{right, end, p.aligned};
     pipeline.Request(0, begin);
 #pragma nounroll
     for (int first = begin; first < end; first += B.tile) {
       const auto& first_right = pipeline.Receive(0, first);
-      const bool fetches = ThreadIndex() < (!dq ? B.tile : first == 0 ? B.rows() : 0);
-      float own_lse = 0, own_delta = 0;
+      const bool fetches = !kTallies && ThreadIndex() < (!by_query    ? B.tile
+                                                         : first == 0 ? B.rows()
+                                                                      : 0);
+      float own_peak = 0, own_total = 1, own_delta = 0;
       if (fetches) {
         const int query =
-            Min<int>((dq ? state().extent.first : first) + ThreadIndex(), p.op.queries - 1);
-        own_lse = Global(state().lse)[query];
+            Min<int>((by_query ? state().extent.first : first) + ThreadIndex(), p.op.queries - 1);
+        own_peak = Global(state().peak)[query];
+        if (state().total) own_total = Global(state().total)[query];
         own_delta = Global(state().delta)[query];
       }
       pipeline.Request(1, first);
       Tile product = Score(first_left, first_right, right[0].features);
       if (fetches) {
-        // Unseen keys must weigh 0 even in a NaN or empty row, so delta carries the NaN instead.
-        const bool finite = Abs(own_lse) < kInfinity;
-        lse()[ThreadIndex()] = finite ? own_lse : -__FLT_MAX__;
-        delta()[ThreadIndex()] = !finite ? __builtin_nanf("") : dv ? 1 : own_delta;
+        // Unseen keys must weigh 0 even in a NaN or empty row, so its total says which it is.
+        const bool finite = Abs(own_peak) < kInfinity;
+        peak()[ThreadIndex()] = finite ? own_peak : -__FLT_MAX__;
+        log2_total()[ThreadIndex()] = FastLog2(finite ? own_total : own_peak < 0 ? 0 : -1);
+        delta()[ThreadIndex()] = own_delta;
       }
       const auto& second_right = pipeline.Receive(1, first);
       if (first + B.tile < end) pipeline.Request(0, first + B.tile);
@@ -153,10 +207,16 @@ struct Backward {
         scores = Score(second_left, second_right, right[1].features);
         scores.ForEach([&](float& score, int, int) { score *= p.scale; });
       }
-      if (first < plain_from || first + B.tile > plain_to) Adjust(scores, first, end);
-      Weigh(scores, product);
-      if (WritesDbias()) AddToDbias(scores, first, end);
-      results.Add(scores, second_right);
+      const bool hides = first < plain_from || first + B.tile > plain_to;
+      if (hides) Adjust(scores, first, end);
+      if constexpr (kTallies) {
+        results.Add(scores, product);
+      } else {
+        Weigh(scores, product);
+        if (WritesDbias()) AddToDbias(scores, first, end);
+        if (hides) ClearHidden(first);
+        results.Add(scores, second_right);
+      }
     }
   }
 
@@ -166,9 +226,27 @@ struct Backward {
       const int row = Min(RowInBlock<T, B>(r, first), extent.rows - 1), column = first + offset;
       const int bound = end + UnhoistableZero(first + row);
       return RowTerms{state().bias.Row(row, column, bound), state().mask.Row(row, column, bound),
-                      state().float_bias, extent.From(dq, row) - column,
-                      extent.To(dq, row) - column};
+                      state().float_bias, extent.From(by_query, row) - column,
+                      extent.To(by_query, row) - column};
     });
+  }
+
+  // A weight of 0 must not meet a NaN in the rows that it weighs. Where one in q or k was seen, its
+  // weights are NaN already. One in dout counts, unless its query sees no key.
+  JAX_DEVOPS_DEVICE void ClearHidden(int first) const {
+    constexpr unsigned kRowPacks = B.width / kPackSize<T>;
+    Barrier();
+#pragma nounroll
+    for (unsigned i = ThreadIndex() + UnhoistableZero(first); i < B.tile * kRowPacks;
+         i += kThreads) {
+      T* at = Lds::slot(1).At(i / kRowPacks, i % kRowPacks * kPackSize<T>);
+      if (!dv) {
+        StorePack(at, FiniteOrZero(LoadPack<kPackSize<T>>(at)));
+      } else if (log2_total()[i / kRowPacks] == -kInfinity) {
+        StorePack(at, Pack<T>{});
+      }
+    }
+    Barrier();
   }
 
   // Turns scores into ds, or into p for dv.
@@ -176,18 +254,19 @@ struct Backward {
     const auto weigh = [&](auto query_of, auto factor_of) {
       scores.ForEach([&](float& score, int r, int c) {
         const int query = query_of(r, c);
-        const float shifted = score - lse()[query];
-        const float weight = FastExp(shifted) * factor_of(r, c, delta()[query]);
+        const float shifted = score - peak()[query];
+        const float power = Fma(shifted, float(kLog2E), -log2_total()[query]);
+        const float weight = FastExp2(power) * factor_of(r, c, query);
         score = shifted == -kInfinity ? 0 : weight;
       });
     };
-    const auto dp_less = [&](int r, int c, float delta) { return dp(r, c) - delta; };
+    const auto dp_less = [&](int r, int c, int query) { return dp(r, c) - delta()[query]; };
     const auto by_column = [](int, int c) { return Tile::Column(c); };
-    if (dq) {
+    if (by_query) {
       weigh([&](int r, int) { return wave_tile.row + Tile::Row(r); }, dp_less);
       Unmerged();
     } else if (dv) {
-      weigh(by_column, [](int, int, float one) { return one; });
+      weigh(by_column, [](int, int, int) { return 1.f; });
     } else {
       weigh(by_column, dp_less);
     }
@@ -196,12 +275,12 @@ struct Backward {
   // Clears the sums over the queries, or the keys that no row of this block sees.
   JAX_DEVOPS_DEVICE void StartDbias(const Extent& extent) const {
     float* dbias = Global(state().dbias);
-    if (dq) {
+    if (by_query) {
 #pragma nounroll
       for (int row = wave_tile.row; row < Min(wave_tile.row + wave_tile.kRows, extent.rows);
            ++row) {
 #pragma nounroll
-        for (int key = extent.To(dq, extent.rows - 1) + LaneIndex(); key < p.op.keys;
+        for (int key = extent.To(by_query, extent.rows - 1) + LaneIndex(); key < p.op.keys;
              key += kWaveSize) {
           dbias[row * p.op.dbias_row + key] = 0;
         }
@@ -219,7 +298,7 @@ struct Backward {
     ds.ForEachRow([&](const auto& each, int r) {
       const int row = RowInBlock<T, B>(r, first);
       const bool exists = row < state().extent.rows;
-      if (dq) {
+      if (by_query) {
         float* to = Global(state().dbias) + int64_t{row} * state().dbias_row + column;
         const int columns = exists ? end - column : 0;
         Unrolled<Tile::kColumns>([&](int c) {
@@ -234,9 +313,24 @@ struct Backward {
     });
   }
 
-  JAX_DEVOPS_DEVICE void Finish() {
+  JAX_DEVOPS_DEVICE void AddExample(const Progress& progress) {
+    const int first = progress.first;
+    const Op& op = p.op;
+    const auto at = op.batch.At(progress.example);
+    const int rows = Within((by_query ? op.queries : op.keys) - first, B.rows());
+    const Extent extent{KeyLimitsOf<int>(op, at), first, rows, int(op.queries)};
+    StoreBlockState(progress, at, extent);
+    if (WritesDbias()) StartDbias(extent);
+
+    const auto [q, k, v, dout] = OperandsOf<T>(op, at);
+    const Matrix<T> right[] = {Pick(result, v, dout, q), Pick(result, k, q, dout)};
+    Sum(extent, right);
+  }
+
+  template <class Out>
+  JAX_DEVOPS_DEVICE void Store() {
     const int rows = state().extent.rows, features = state().features;
-    float* out = Global(state().out);
+    Out* out = Global(static_cast<Out*>(state().out));
     const int64_t stride = state().out_row;
     const float factor = dv ? 1 : p.scale;
     results.ForEachRow([&](const auto& sums, int r) {
@@ -246,40 +340,79 @@ struct Backward {
                     [=](float sum) { return sum * factor; });
     });
   }
+
+  JAX_DEVOPS_DEVICE void StoreStatistics() {
+    Unrolled<Tile::kRows>([&](int r) {
+      const Statistics found = results.Of(r);
+      const int row = wave_tile.row + Tile::Row(r), query = state().extent.first + row;
+      if (row >= state().extent.rows || wave_tile.feature != 0 || !Tile::Leads()) return;
+      Global(state().peak)[query] = found.peak;
+      Global(state().total)[query] = found.total;
+      Global(state().delta)[query] = found.delta;
+    });
+  }
+
+  JAX_DEVOPS_DEVICE void Finish() {
+    if constexpr (kTallies) {
+      StoreStatistics();
+    } else if (sizeof(T) == 2 && state().narrow_out) {
+      Store<T>();
+    } else {
+      Store<float>();
+    }
+  }
 };
 
-template <class T, int kWidth>
+template <class T, int kWidth, template <class, Blocking> class Sums>
 JAX_DEVOPS_DEVICE void Differentiate(const BackwardParams& p) {
   constexpr Blocking B = BlockingOf(kFamily, sizeof(T), kWidth, Pass::kBackward);
-  const Op& op = p.op;
-  const BlockPosition position = PositionOf(p.schedule, BlockIndex(p.grid));
-  const auto at = op.batch.At(position.example);
-  const Example<T> example(op, at);
+  const int64_t block = BlockIndex(p.grid);
+  using Block = Backward<T, B, Sums<T, B>>;
+  const bool by_query = Block::kTallies || block >= p.key_blocks;
+  const BlockPosition position = by_query ? PositionOf(p.query_schedule, block - p.key_blocks)
+                                          : PositionOf(p.key_schedule, block);
 
   // Of each result, the longest causal blocks come first: early keys and late queries.
-  const int after_dk = position.rank - p.key_tiles, after_dq = after_dk - p.query_tiles;
-  const Result result = after_dk < 0 ? Result::kDk : after_dq < 0 ? Result::kDq : Result::kDv;
-  const int first = Pick(result, -1 - after_dq, position.rank, after_dq) * B.rows();
-  const int rows = Within(Pick(result, op.queries, op.keys, op.keys) - first, B.rows());
-  const Extent extent{example, first, rows, int(op.queries)};
-  Backward<T, B> block{p, result};
-  block.StoreBlockState(at, extent);
-  if (block.WritesDbias()) block.StartDbias(extent);
+  const int rank = position.rank, after_dk = rank - p.dk_tiles;
+  const Result result = by_query ? Result::kDq : after_dk < 0 ? Result::kDk : Result::kDv;
+  const int first = Pick(result, p.query_tiles - 1 - rank, rank, after_dk) * B.rows();
 
-  const Matrix<T> q{example.q, op.q_row, op.head_dim}, k{example.k, op.k_row, q.features};
-  const Matrix<T> v{example.v, op.v_row, op.value_dim};
-  const Matrix<T> dout{static_cast<const T*>(op.dout) + at[Op::kOut], op.out_row, v.features};
-  const Matrix<T> left[] = {Pick(result, dout, v, k), Pick(result, q, k, k)};
-  const Matrix<T> right[] = {Pick(result, v, dout, q), Pick(result, k, q, dout)};
-  block.Sum(extent, left, right);
-  block.Finish();
+  const int examples = by_query ? 1 : p.op.group;
+  Progress progress{position.example * examples, examples, first, result};
+
+  OwnedRows<T, B, 0> first_left;
+  OwnedRows<T, B, 1> second_left;
+  const auto at = p.op.batch.At(progress.example);
+  const auto [q, k, v, dout] = OperandsOf<T>(p.op, at);
+  const int keys = p.lengths_differ ? p.op.keys : KeyLimitsOf<int>(p.op, at).length;
+  const int rows = (by_query ? p.op.queries : keys) - first;
+  const auto load = [&](auto& owned, const Matrix<T>& matrix) {
+    owned.Load([&](int row) { return matrix.Row(first + row); }, rows, matrix.features, p.aligned);
+  };
+  load(first_left, Pick(result, dout, v, k));
+  if (result != Result::kDv) load(second_left, Pick(result, q, k, k));
+
+  Sums<T, B> results{};
+  const auto block_now = [&] {
+    const Result now = Block::kTallies ? Result::kDq : progress.result;
+    return Block{Reloaded(p, progress.example), now, results, first_left, second_left};
+  };
+  do {
+    block_now().AddExample(progress);
+    progress = Block::state().progress.Next();
+    Barrier();
+  } while (!Block::kTallies && progress.left > 0);
+  block_now().Finish();
 }
 
 }  // namespace
 
-#define JAX_DEVOPS_KERNELS(T, width)                                                 \
-  JAX_DEVOPS_KERNEL(kThreads) attention_grad_##width##_##T(const BackwardParams p) { \
-    Differentiate<T, width>(p);                                                      \
+#define JAX_DEVOPS_KERNELS(T, width)                                                       \
+  JAX_DEVOPS_KERNEL(kThreads) attention_statistics_##width##_##T(const BackwardParams p) { \
+    Differentiate<T, width, Tally>(p);                                                     \
+  }                                                                                        \
+  JAX_DEVOPS_KERNEL(kThreads) attention_grad_##width##_##T(const BackwardParams p) {       \
+    Differentiate<T, width, Results>(p);                                                   \
   }
 JAX_DEVOPS_FOR_EACH_HEAD(JAX_DEVOPS_KERNELS)
 

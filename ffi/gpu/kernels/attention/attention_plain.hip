@@ -52,10 +52,13 @@ struct Slice {
   JAX_DEVOPS_DEVICE int64_t Feature(int i) const { return first + i * kWaveSize + LaneIndex(); }
 
   // Adds up to a wave's worth of `count` rows, each times the weight that its lane holds.
+  // With kSkipsZeros, a row of weight 0 is not read, so that it may hold anything.
+  template <bool kSkipsZeros = false>
   JAX_DEVOPS_DEVICE void Add(C weight, const T* row, int64_t stride, int64_t count) {
 #pragma nounroll
     for (int lane = 0; lane < Min<int64_t>(count, kWaveSize); ++lane, row += stride) {
       const C factor = Shuffle(weight, lane);
+      if (kSkipsZeros && factor == 0) continue;
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) {
         if (Feature(i) < features) sums[i] = Fma<C>(factor, row[Feature(i)], sums[i]);
@@ -105,65 +108,119 @@ JAX_DEVOPS_DEVICE void Forward(const PlainParams<ops::Attention>& p) {
   }
 }
 
+using Grad = ops::AttentionGrad;
+
 template <class T>
-JAX_DEVOPS_DEVICE void Backward(const PlainParams<ops::AttentionGrad>& p) {
+JAX_DEVOPS_DEVICE void FindStatistics(const PlainParams<Grad>& p) {
   using C = Compute<T>;
-  using Op = ops::AttentionGrad;
   const auto& op = p.op;
   const int64_t task = TaskOfWave(p.grid);
   if (task >= p.tasks) return;
-  const int64_t flat_row = p.slices.Quotient(task);
-  const int64_t row = p.rows.Remainder(flat_row);
-  const auto at = op.batch.At(p.rows.Quotient(flat_row));
+  const int64_t query = p.rows.Remainder(task);
+  const auto at = op.batch.At(p.rows.Quotient(task));
   const Example<T, int64_t> example(op, at);
-  const T* dout = static_cast<const T*>(op.dout) + at[Op::kOut];
+  const T* dout = static_cast<const T*>(op.dout) + at[Grad::kOut] + query * op.out_row;
+
+  C peak = -kInfinity, total = 0, weighted = 0;
+  for (int64_t key = LaneIndex(); key < example.KeysEnd(query); key += kWaveSize) {
+    const C score = Score(op, example, query, key);
+    if (score == -kInfinity) continue;
+    const C before = peak;
+    peak = MaxNumber(score, before);
+    const C decay = Exp(before - Shift(peak)), weight = Exp(score - Shift(peak));
+    total = total * decay + weight;
+    weighted = weighted * decay + weight * Dot(dout, example.v + key * op.v_row, op.value_dim);
+  }
+  const C highest = WaveReduce(peak, [](C a, C b) { return MaxNumber(a, b); });
+  const C decay = Exp(peak - Shift(highest));
+  total = WaveSum(total * decay);
+  weighted = WaveSum(weighted * decay);
+  if (LaneIndex() != 0) return;
+  static_cast<C*>(op.peak)[at[Grad::kLse] + query] = highest;
+  static_cast<C*>(op.total)[at[Grad::kLse] + query] = total;
+  static_cast<C*>(op.delta)[at[Grad::kLse] + query] = total == 0 ? 0 : weighted / total;
+}
+
+// Adds one example's part of a row of the result, and writes its part of dbias.
+template <class T>
+JAX_DEVOPS_DEVICE void AddExample(const PlainParams<Grad>& p, int64_t index, int64_t row,
+                                  Slice<T>& slice) {
+  using C = Compute<T>;
+  const auto& op = p.op;
+  const auto at = op.batch.At(index);
+  const Example<T, int64_t> example(op, at);
+  const T* dout = static_cast<const T*>(op.dout) + at[Grad::kOut];
   const bool dq = p.result == Result::kDq, dv = p.result == Result::kDv;
-  Slice<T> slice{p.slices.Remainder(task) * kPlainSlice, dv ? op.value_dim : op.head_dim};
   const T* terms = dq ? example.k : dv ? dout : example.q;
   const int64_t stride = dq ? op.k_row : dv ? op.out_row : op.q_row;
   C* dbias = slice.first == 0 && p.result == DbiasWriter(op)
-                 ? static_cast<C*>(op.dbias) + at[Op::kDbias]
+                 ? static_cast<C*>(op.dbias) + at[Grad::kDbias]
                  : nullptr;
 
-  C total = 0;
+  C sum = 0;
   const int64_t end = dq ? example.KeysEnd(row) : op.queries;
   for (int64_t first = dq ? 0 : example.FirstQuery(row, end); first < end; first += kWaveSize) {
     const int64_t other = first + LaneIndex(), query = dq ? row : other, key = dq ? other : row;
     const C score = other < end ? Score(op, example, query, key) : -kInfinity;
     C weight = 0;
     if (score != -kInfinity) {
-      weight = Exp(score - static_cast<const C*>(op.lse)[at[Op::kLse] + query]);
+      const auto read = [&](const void* statistic) {
+        return static_cast<const C*>(statistic)[at[Grad::kLse] + query];
+      };
+      weight = Exp(score - read(op.peak));
+      if (op.total) weight /= read(op.total);
       if (!dv) {
         weight *= Dot(dout + query * op.out_row, example.v + key * op.v_row, op.value_dim) -
-                  static_cast<const C*>(op.delta)[at[Op::kLse] + query];
+                  read(op.delta);
       }
     }
     if (dbias && dq && other < end) dbias[query * op.dbias_row + key] = weight;
-    total += weight;
-    slice.Add(weight, terms + first * stride, stride, end - first);
+    sum += weight;
+    slice.template Add<true>(weight, terms + first * stride, stride, end - first);
   }
   if (dbias && dq) {
     for (int64_t key = end + LaneIndex(); key < op.keys; key += kWaveSize) {
       dbias[row * op.dbias_row + key] = 0;
     }
   } else if (dbias) {
-    total = WaveSum(total);
-    if (LaneIndex() == 0) dbias[row] = total;
+    sum = WaveSum(sum);
+    if (LaneIndex() == 0) dbias[row] = sum;
   }
-  C* out = dq   ? static_cast<C*>(op.dq) + at[Op::kDq] + row * op.dq_row
-           : dv ? static_cast<C*>(op.dv) + at[Op::kDv] + row * op.dv_row
-                : static_cast<C*>(op.dk) + at[Op::kDk] + row * op.dk_row;
-  slice.Store(out, [&](C sum) { return dv ? sum : sum * C(op.scale); });
+}
+
+template <class T>
+JAX_DEVOPS_DEVICE void Backward(const PlainParams<Grad>& p) {
+  using C = Compute<T>;
+  const auto& op = p.op;
+  const int64_t task = TaskOfWave(p.grid);
+  if (task >= p.tasks) return;
+  const bool dq = p.result == Result::kDq, dv = p.result == Result::kDv;
+  const int64_t flat_row = p.slices.Quotient(task), row = p.rows.Remainder(flat_row);
+  const int64_t examples = dq ? 1 : op.group, first = p.rows.Quotient(flat_row) * examples;
+  void* out = Pick(p.result, op.dq, op.dk, op.dv);
+  const int64_t features = !out ? 0 : dv ? op.value_dim : op.head_dim;
+  Slice<T> slice{p.slices.Remainder(task) * kPlainSlice, features};
+  const auto at = op.batch.At(first);
+  const int64_t start = Pick(p.result, at[Grad::kDq], at[Grad::kDk], at[Grad::kDv]) +
+                        row * Pick(p.result, op.dq_row, op.dk_row, op.dv_row);
+  for (int64_t member = 0; member < examples; ++member)
+    AddExample(Reloaded(p, member), first + member, row, slice);
+  const auto finish = [&](C sum) { return dv ? sum : sum * C(op.scale); };
+  if (sizeof(T) == 2 && dq && op.dq_dtype == op.dtype)
+    return slice.Store(static_cast<T*>(out) + start, finish);
+  slice.Store(static_cast<C*>(out) + start, finish);
 }
 
 }  // namespace
 
 // Left to choose the number of blocks, ptxas spills to fit more.
-#define JAX_DEVOPS_KERNELS(T)                                                 \
-  JAX_DEVOPS_KERNEL_FITTING(kThreads, 2)                                      \
-  attention_plain_##T(const PlainParams<ops::Attention> p) { Forward<T>(p); } \
-  JAX_DEVOPS_KERNEL_FITTING(kThreads, 2)                                      \
-  attention_grad_plain_##T(const PlainParams<ops::AttentionGrad> p) { Backward<T>(p); }
+#define JAX_DEVOPS_KERNELS(T)                                                         \
+  JAX_DEVOPS_KERNEL_FITTING(kThreads, 2)                                              \
+  attention_plain_##T(const PlainParams<ops::Attention> p) { Forward<T>(p); }         \
+  JAX_DEVOPS_KERNEL_FITTING(kThreads, 2)                                              \
+  attention_statistics_plain_##T(const PlainParams<Grad> p) { FindStatistics<T>(p); } \
+  JAX_DEVOPS_KERNEL_FITTING(kThreads, 2)                                              \
+  attention_grad_plain_##T(const PlainParams<Grad> p) { Backward<T>(p); }
 JAX_DEVOPS_FOR_EACH_FLOAT(JAX_DEVOPS_KERNELS)
 
 }  // namespace jax_devops::gpu::attention

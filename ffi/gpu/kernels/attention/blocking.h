@@ -23,7 +23,7 @@ inline constexpr int kLeastWidth = 64, kMostWidth = 256;
 inline constexpr int kMostRows = 1 << 29;
 
 // Going backward, LDS also holds the addresses that a block seldom needs.
-inline constexpr int kBlockStateBytes = 128;
+inline constexpr int kBlockStateBytes = 160;
 
 struct Blocking {
   int element_bytes, width;
@@ -38,11 +38,11 @@ struct Blocking {
   constexpr int row_waves() const { return kWaves / column_waves / key_waves; }
   constexpr int rows() const { return row_waves() * fragments * 16; }
 
-  // LDS holds the slots, the owned rows and, going backward, an lse and a delta for each query.
+  // LDS holds the slots, the owned rows and, going backward, three statistics for each query.
   constexpr int row_bytes() const { return width * element_bytes + 16; }
   constexpr int statistics() const { return owned == 2 ? Max(rows(), tile) : 0; }
   constexpr int shared_bytes() const {
-    return (slots * tile + (resident ? 0 : owned * rows())) * row_bytes() + 8 * statistics() +
+    return (slots * tile + (resident ? 0 : owned * rows())) * row_bytes() + 12 * statistics() +
            (owned == 2 ? kBlockStateBytes : 0);
   }
 };

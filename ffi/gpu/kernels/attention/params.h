@@ -84,8 +84,14 @@ struct BackwardParams {
   ops::AttentionGrad op;
   float scale;
   Result dbias_writer;
-  Schedule schedule;
-  int query_tiles, key_tiles;
+  // The first blocks own keys: for each group of examples, `dk_tiles` of dk and then those of dv.
+  int64_t key_blocks;
+  Schedule key_schedule;
+  int dk_tiles;
+  // The others own queries, `query_tiles` for each example.
+  Schedule query_schedule;
+  int query_tiles;
+  bool lengths_differ;  // Whether kv_length may, among examples that share their keys.
   bool aligned;
 };
 
