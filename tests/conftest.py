@@ -19,7 +19,9 @@ OPT_IN = {
 def pytest_configure(config):
     for name, meaning in OPT_IN.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
-    config.option.markexpr = config.option.markexpr or " and ".join(f"not {name}" for name in OPT_IN)
+    config.option.markexpr = config.option.markexpr or " and ".join(
+        f"not {name}" for name in OPT_IN
+    )
 
 
 @pytest.fixture

@@ -1,23 +1,17 @@
 #pragma once
 
-#include "core/dtype.h"
+#include "ops/axis_shape.h"
 
 namespace jax_devops::ops {
 
-// Dense [outer, length, inner] arrays, normalized along the middle axis.
-struct SoftmaxShape {
-  Dtype dtype;
-  int64_t outer, length, inner;
-};
-
 // (x) -> (y). Attribute: axis.
-struct Softmax : SoftmaxShape {
+struct Softmax : AxisShape {
   const void* x;
   void* y;
 };
 
 // (y, dy) -> (dx), with dx = y * (dy - sum(y * dy)). Attribute: axis.
-struct SoftmaxGrad : SoftmaxShape {
+struct SoftmaxGrad : AxisShape {
   const void* y;
   const void* dy;
   void* dx;

@@ -161,7 +161,9 @@ derivatives.plain_jvp(grad_op)
 
 
 @derivatives.jvp(attention_op)
-def _jvp(inputs: Sequence[Array], _out: Array, tangents: Sequence[Tangent], **params: Any) -> Tangent:
+def _jvp(
+    inputs: Sequence[Array], _out: Array, tangents: Sequence[Tangent], **params: Any
+) -> Tangent:
     # Only a bias can have a tangent after v, and softmax ignores one that is equal for all keys.
     moving = {
         name: t

@@ -10,6 +10,7 @@ from jax_devops.core.compare import SUM_EPSILONS, largest
 from tests.calls import assert_within
 from tests.cpu import replay
 from tests.devices import instruction_set
+from tests.plans import kernel_calls, under_each_plan
 
 # float16 takes the paths of bfloat16, and float64 those of float32 but Winograd.
 each_dtype = pytest.mark.parametrize(
@@ -37,11 +38,19 @@ def on_each_isa(function, *arguments):
         yield isa, results
 
 
-def assert_matches(dtype, function, operands, expected):
+def on_each_isa_and_plan(function, *arguments):
+    calls, function = kernel_calls("cpu", function, *arguments), jax.jit(function)
+    for isa in _native.supported_cpu_isas():
+        with instruction_set(isa):
+            found = list(under_each_plan("cpu", calls, function, *arguments))
+        yield from ((f"{isa} {plan}", results) for plan, results in found)
+
+
+def assert_matches(dtype, function, operands, expected, runs=on_each_isa):
     """`function` maps the operands, in that dtype, to a list of arrays like `expected`."""
     typed = jax.tree.map(lambda x: x.astype(jnp.dtype(dtype)), operands)
     with jax.enable_x64(dtype == "float64"):
-        for isa, results in on_each_isa(function, *typed):
+        for isa, results in runs(function, *typed):
             for index, (got, want) in enumerate(zip(results, expected, strict=True)):
                 assert got.dtype.name == dtype
                 # A product is rounded to 16 bits only once.

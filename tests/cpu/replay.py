@@ -6,17 +6,16 @@ import os
 import re
 import struct
 import subprocess
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_devops.backend.cpu import CPU
 from jax_devops.core.compare import mismatch
 from jax_devops.core.registry import REGISTRY
 from tests.native import LIBRARY_BUILD, ROOT
 from tests.ops import harness
+from tests.plans import kernel_calls
 
 # In the order of Dtype in ffi/core/dtype.h.
 DTYPES = [
@@ -76,7 +75,6 @@ def native_program():
 
 def record(op, dtype, samples, gradients=False):
     """The distinct KernelCalls that these samples make."""
-    calls = {}
 
     def with_gradients(function, operands):
         result, pull_back = jax.vjp(function, operands)
@@ -87,15 +85,8 @@ def record(op, dtype, samples, gradients=False):
         run = with_gradients if gradients else lambda function, operands: function(operands)
         return list(map(run, functions, all_operands))
 
-    def note(call):
-        calls[repr(call)] = call
-
-    jax.clear_caches()  # What was traced before would not ask again.
-    with harness.x64_if_needed(dtype, samples), mock.patch.object(CPU, "refusal", note):
-        traced = jax.jit(everything).trace([sample.arrays(dtype) for sample in samples])
-        if gradients:
-            traced.lower()
-    return list(calls.values())
+    with harness.x64_if_needed(dtype, samples):
+        return kernel_calls("cpu", everything, [sample.arrays(dtype) for sample in samples])
 
 
 def _is_exact(call):

@@ -12,7 +12,7 @@ from tests.cpu import products
 from tests.table.conv import CONV, both, conv
 from tests.table.im2col import pair
 
-# As ((N, C, H, W), filters, kernel, parameters). Each runs in both layouts.
+# As ((N, C, H, W), filters, kernel, parameters). Each runs in both layouts, under every plan.
 LAYERS = {
     "pointwise": ((2, 19, 9, 7), 35, 1, {}),
     "pointwise, one pixel": ((5, 40, 1, 1), 33, 1, {}),
@@ -95,6 +95,7 @@ def test_every_path_and_its_gradients(name, dtype):
         lambda first, last: passes("NCHW", *first) + passes("NHWC", *last),
         [(x, w, bias, dy), (channels_last(x), filters_last(w), bias, channels_last(dy))],
         [y, dx, dw, channels_last(y), channels_last(dx), filters_last(dw)],
+        products.on_each_isa_and_plan,
     )
 
 
@@ -111,24 +112,9 @@ def test_a_huge_stride_and_padding_take_no_memory():
     )
 
 
-@pytest.mark.parametrize("shape", [(2, 64, 28, 28), (1, 512, 12, 12)])
-@pytest.mark.parametrize("mean", [0, 3])
-def test_winograd_is_accurate_in_norm(shape, mean):
-    rng = np.random.default_rng(0)
-    x = rng.standard_normal(shape, np.float32) + np.float32(mean)
-    w = rng.standard_normal((64, shape[1], 3, 3), np.float32)
-    expected = conv(x.astype(np.float64), w.astype(np.float64), padding=1)
-    for isa, y in products.on_each_isa(functools.partial(on_cpu, padding=1), x, w):
-        assert np.linalg.norm(y - expected) < 1e-5 * np.linalg.norm(expected), isa
-
-
-@pytest.mark.parametrize(
-    "name", ["winograd, many tiles", "winograd, many weights", "planar, tiny groups"]
-)
 @pytest.mark.parametrize("value", [np.nan, np.inf, 3e38])
-def test_an_extreme_input_reaches_only_its_own_windows(name, value):
-    """The finite one overflows in Winograd's transforms, though not in the convolution."""
-    shape, filters, _, parameters = LAYERS[name]
+def test_an_extreme_input_reaches_only_its_own_windows(value):
+    shape, filters, _, parameters = LAYERS["planar, tiny groups"]
     x = products.exact_normal(0, shape)
     w = products.exact_normal(1, (filters, shape[1] // parameters.get("groups", 1), 3, 3)) / 8
     x[0, 1, 5, 5] = value

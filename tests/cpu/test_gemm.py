@@ -10,7 +10,7 @@ import jax_devops as jd
 from tests.cpu import products
 from tests.table.gemm import GEMM, TRANSPOSES, gemm, product
 
-# As (m, k, n). Each runs with all four transposes, which also choose among the paths.
+# As (m, k, n), named for the default. Each runs with all four transposes, under every plan.
 SHAPES = {
     "packed, whole tiles": (48, 64, 128),
     "packed, last strips of 4 and 3": (37, 19, 97),
@@ -58,7 +58,8 @@ def test_every_path(name, dtype):
         return [gemm(*x, **t, **rest) for x, (t, (_, rest)) in zip(operands, cases, strict=True)]
 
     run = functools.partial(everything, on_cpu)
-    products.assert_matches(dtype, run, operands, everything(gemm, *operands))
+    expected = everything(gemm, *operands)
+    products.assert_matches(dtype, run, operands, expected, products.on_each_isa_and_plan)
 
 
 @products.each_dtype

@@ -1,48 +1,31 @@
 """FFI calls made without the Python layer: valid ones to start from, and what any call means."""
 
 import functools
-from unittest import mock
+import importlib
+import pkgutil
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_devops as jd
-from jax_devops.backend.cpu import CPU
-from jax_devops.backend.targets import target_name
-from jax_devops.ops import (
-    activations,
-    attention_ops,
-    batch_norm,
-    border,
-    cast,
-    concat,
-    conv,
-    cross,
-    gemm,
-    im2col,
-    round,
-    softmax,
-)
+from jax_devops import ops
+from jax_devops.backend.targets import HANDLERS, target_name
+from jax_devops.core.op import Op
+from jax_devops.ops import attention_ops, border, cast, conv, gemm, im2col
 from jax_devops.ops.attention_plain import OPTIONAL, Form
 from jax_devops.ops.epilogue import ACTIVATIONS
 from jax_devops.ops.window import Window
 from tests.calls import CALLS
+from tests.plans import kernel_calls
 
 
 @functools.cache
 def valid_calls():
     """A KernelCall for each op that has a target, as the Python layer makes it."""
-    seen = {}
-
-    def record(call):
-        seen.setdefault(call.op, call)
-
-    jax.clear_caches()
-    with mock.patch.object(CPU, "refusal", record), jd.use_backend("cpu"), jax.enable_x64(False):
-        for call in CALLS:
-            jax.jit(call.with_gradients).trace(*call.operands(2)).lower(lowering_platforms=("cpu",))
-    return seen
+    with jd.use_backend("cpu"), jax.enable_x64(False):
+        made = [kernel_calls("cpu", call.with_gradients, *call.operands(2)) for call in CALLS]
+    return {call.op: call for calls in reversed(made) for call in reversed(calls)}
 
 
 def random_operands(call, rng):
@@ -85,17 +68,16 @@ def _form(a):
 
 
 def _attention_grad(xs, results, a):
-    """The kernel trusts lse and delta, which are random here."""
-    *inputs, dout, lse, delta = xs
-    plain = attention_ops.Plain(_form(a), *inputs)
-    p = plain.p * jnp.exp(plain.lse - lse)[..., None]
-    dout = jnp.moveaxis(dout, a["sequence_axis"], -2).astype(p.dtype)
-    ds = p * (dout @ plain.v.mT - delta[..., None])
-    rows = (a["scale"] * ds @ plain.k, a["scale"] * ds.mT @ plain.q, p.mT @ dout)
-    gradients = [jnp.moveaxis(x, -2, a["sequence_axis"]) for x in rows]
-    if a["has_dbias"]:
-        gradients.append(ds.sum(-2, keepdims=True) if results[3].shape[-2] == 1 else ds)
-    return gradients
+    *inputs, dout = xs
+    form, (*batch, _) = _form(a), results[-1].shape
+    batch.insert(dout.ndim + form.sequence_axis, dout.shape[form.sequence_axis])
+    dout = jnp.broadcast_to(dout, (*batch, dout.shape[-1]))
+    wanted = [name for name in ("q", "k", "v", "bias") if a.get(f"has_d{name}", True)]
+    gradients = attention_ops.Plain(form, *inputs).gradients(dout, wanted, ())
+    return [
+        x.sum([axis for axis, n in enumerate(y.shape) if n == 1], keepdims=True)
+        for x, y in zip(gradients, results, strict=False)
+    ]
 
 
 def _border_align_grad(xs, results, a):
@@ -116,22 +98,26 @@ def _columns(op, image):
     )
 
 
-def _as_is(op, **params):
-    return lambda xs, ys, a: op.plain(*xs, **params, **a)
+def _as_is(op):
+    return lambda xs, ys, a: op.plain(*xs, **a)
 
 
+_MODULES = [
+    importlib.import_module(module.name)
+    for module in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}.")
+]
+_TARGETS = {op for _, op in HANDLERS}
 # op -> (operands, result types, attributes) -> results
 MEANINGS = {
-    "relu": _as_is(activations.relu_op),
-    "leaky_relu": _as_is(activations.leaky_relu_op),
-    "celu": _as_is(activations.celu_op),
-    "round": lambda xs, ys, a: [round.round(*xs, a["decimals"], backend="xla")],
+    # Unless a later line says more, a target's operands and attributes are its primitive's.
+    **{
+        op.name: _as_is(op)
+        for module in _MODULES
+        for op in vars(module).values()
+        if isinstance(op, Op) and op.name in _TARGETS
+    },
+    "round": lambda xs, ys, a: [jd.round(*xs, a["decimals"], backend="xla")],
     "cast": lambda xs, ys, a: cast.cast_op.plain(*xs, dtype=ys[0].dtype),
-    "softmax": _as_is(softmax.softmax_op),
-    "softmax_grad": _as_is(softmax.softmax_grad_op),
-    "cross": _as_is(cross.cross_op),
-    "concat": _as_is(concat.concat_op),
-    "batch_norm": _as_is(batch_norm.batch_norm_op),
     "gemm": _gemm,
     "conv": lambda xs, ys, a: conv.conv_op.plain(
         *xs,
@@ -145,7 +131,7 @@ MEANINGS = {
     "conv_weight_grad": lambda xs, ys, a: conv.weight_grad_op.plain(
         *xs, geometry=_geometry(a, xs[0], ys[0]), summed=()
     ),
-    "attention": lambda xs, ys, a: attention_ops.attention_op.plain(*xs, form=_form(a))[:1],
+    "attention": lambda xs, ys, a: attention_ops.attention_op.plain(*xs, form=_form(a)),
     "attention_grad": _attention_grad,
     "im2col": _columns(im2col.im2col_op, lambda xs, ys: xs[0]),
     "col2im": _columns(im2col.col2im_op, lambda xs, ys: ys[0]),

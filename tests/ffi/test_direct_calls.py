@@ -2,13 +2,16 @@
 
 import random
 import zlib
+from itertools import islice
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax_devops.backend.cpu import CPU
 from jax_devops.backend.targets import HANDLERS
+from jax_devops.core.compare import mismatch, tolerance
 from tests.devices import LEADERS, on
 from tests.ffi import raw
 
@@ -103,23 +106,30 @@ def is_right_or_refused(backend, call, rng):
         assert f"INVALID_ARGUMENT: jax_devops.{call.op}: " in str(error), call
         return False
     if any(x.size for x in found):
-        precision = max(
-            (
-                float(jnp.finfo(x.dtype).eps)
-                for x in (*operands, *found)
-                if jnp.issubdtype(x.dtype, jnp.inexact)
-            ),
-            default=0,
-        )
-        # Every operand is positive, so only attention_grad's differences cancel.
-        slack = min(64 * precision, 0.03)
+        allowed = max(tolerance(x.dtype) for x in (*operands, *found))
         for ours, expected in zip(found, raw.meaning(call, operands), strict=False):
-            ours, expected = np.complex128(ours), np.complex128(expected.astype(ours.dtype))
-            scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
-            np.testing.assert_allclose(
-                ours, expected, atol=slack * scale, rtol=0, err_msg=repr(call)
+            assert not (fault := mismatch(ours, expected.astype(ours.dtype), allowed)), (
+                fault,
+                call,
             )
     return True
+
+
+def passes_the_checks(call):
+    """Asks the handlers' own checks, which takes no compilation."""
+    try:
+        CPU.plans(call)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def mutants(random, valid):
+    while True:
+        call = mutate(random, valid)
+        call = mutate(random, call) if random.random() < 0.3 else call
+        if repr(call) != repr(valid):
+            yield call
 
 
 def test_every_target_has_a_valid_call_and_a_meaning():
@@ -143,11 +153,11 @@ def test_mutated_calls(device, op, count, x64):
     choices, rng, valid = random.Random(seed), np.random.default_rng(seed), raw.valid_calls()[op]
     accepted = is_right_or_refused(device.backend, valid, rng)
     assert accepted or device.backend == "ascend"
-    for _ in range(count):
-        call = mutate(choices, valid)
-        is_right_or_refused(
-            device.backend, mutate(choices, call) if choices.random() < 0.3 else call, rng
-        )
+    # Left to chance, nearly every mutant would be refused.
+    plausible = filter(passes_the_checks, mutants(choices, valid))
+    calls = [*islice(mutants(choices, valid), count // 2), *islice(plausible, count // 2)]
+    verdicts = {is_right_or_refused(device.backend, call, rng) for call in calls}
+    assert True in verdicts or device.backend == "ascend"
 
 
 def test_a_result_may_not_alias_an_operand_that_is_still_read():

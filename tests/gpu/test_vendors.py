@@ -91,7 +91,9 @@ def test_a_single_gpu_can_be_built_for(architecture, tmp_path):
     assert code.startswith(b"\x7fELF") and f"amdhsa--{architecture}".encode() in code
 
 
-@pytest.mark.parametrize("option", ["HIP_ARCHS=gfx908", "HIP_ARCHS=gfx942,gfx1250", "CUDA_ARCHS=sm_75"])
+@pytest.mark.parametrize(
+    "option", ["HIP_ARCHS=gfx908", "HIP_ARCHS=gfx942,gfx1250", "CUDA_ARCHS=sm_75"]
+)
 def test_an_architecture_that_cannot_be_built_is_refused_by_name(option, tmp_path):
     name = re.split("[=,]", option)[-1]
     with pytest.raises(AssertionError, match=rf"cannot\s+be\s+built\s+for\s+{name}\."):

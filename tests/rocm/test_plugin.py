@@ -18,7 +18,7 @@ from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 import jax_devops as jd
-from jax_devops.cli.compare import mismatch, tolerance
+from jax_devops.core.compare import mismatch, tolerance
 from jax_devops.core.registry import REGISTRY
 
 pytestmark = pytest.mark.plugin

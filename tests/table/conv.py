@@ -126,6 +126,8 @@ CONV = OpTests(
         Bad(ValueError, "w|x", "3", **SMALL | {"w": normal(6, 3, 3, 3)}),
         Bad(ValueError, "groups", "4", **SMALL | {"w": normal(6, 1, 3, 3)}, groups=4),
         Bad(ValueError, "groups", "0", **SMALL, groups=0),
+        Bad(ValueError, "precision", "best", **SMALL, precision="best"),
+        Bad(TypeError, "precision", "32", **SMALL, precision=32),
         Bad(ValueError, "bias", "5", **SMALL, bias=normal(5)),
         Bad(ValueError, "residual", "5, 5", **SMALL, residual=normal(1, 6, 5, 5)),
         Bad(ValueError, "stride", "0", **SMALL, stride=0),

@@ -3,7 +3,7 @@
 // float32 and float64 keep the exponentials in y until they are scaled. 16-bit results would round
 // twice that way, so they compute them again.
 #include "ops/softmax.h"
-#include "cpu/kernels/softmax_tiles.h"
+#include "cpu/kernels/axis_tiles.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
 namespace {

@@ -1,5 +1,5 @@
 // softmax's gradient, dx = y * (dy - sum(y * dy)), cut up like softmax itself.
-#include "cpu/kernels/softmax_tiles.h"
+#include "cpu/kernels/axis_tiles.h"
 #include "ops/softmax.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {

@@ -20,19 +20,19 @@ void LaunchBorder(const Stream& stream, const char* name, const ops::BorderShape
   if (threads == 0) return;
   Launch(stream, {"border", name + Suffix(op.dtype)},
          {CeilDiv(threads, kBorderThreads), kBorderThreads},
-         BorderParams{{},
-                      const_cast<void*>(arrays.features),
-                      op.boxes,
-                      const_cast<void*>(arrays.samples),
-                      const_cast<int32_t*>(arrays.argmax),
-                      threads,
-                      op.height,
-                      op.width,
-                      op.pool_size,
-                      WideDivisor(side_width),
-                      WideDivisor(points),
-                      WideDivisor(op.box_count),
-                      Nest(op.batch)});
+         BorderParams{.grid = {},
+                      .features = const_cast<void*>(arrays.features),
+                      .boxes = op.boxes,
+                      .samples = const_cast<void*>(arrays.samples),
+                      .argmax = const_cast<int32_t*>(arrays.argmax),
+                      .threads = threads,
+                      .height = op.height,
+                      .width = op.width,
+                      .pool_size = op.pool_size,
+                      .side_width = WideDivisor(side_width),
+                      .points = WideDivisor(points),
+                      .box_count = WideDivisor(op.box_count),
+                      .batch = Nest(op.batch)});
 }
 
 void ZeroFeatures(const Stream& stream, const ops::BorderShape& op, void* dfeatures) {

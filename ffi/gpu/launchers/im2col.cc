@@ -76,18 +76,18 @@ void Run(const ops::Im2col& op, const Stream& stream) {
   std::string name = "im2col_" + std::to_string(bytes) + (apart ? "_apart" : "");
   if (pack_size > 1) name.append("x").append(std::to_string(pack_size));
   Launch(stream, {"im2col", name}, {CeilDiv(all_packs * runs, kColumnsThreads), kColumnsThreads},
-         Im2colParams{{},
-                      op.x,
-                      op.columns,
-                      op.window,
-                      all_packs * runs,
-                      taps,
-                      packs / w.output,
-                      packs % w.output,
-                      WideDivisor(packs),
-                      WideDivisor(runs),
-                      WideDivisor(w.output),
-                      WideDivisor(w.kernel)});
+         Im2colParams{.grid = {},
+                      .x = op.x,
+                      .columns = op.columns,
+                      .window = op.window,
+                      .threads = all_packs * runs,
+                      .taps = taps,
+                      .rows_apart = packs / w.output,
+                      .columns_apart = packs % w.output,
+                      .packs = WideDivisor(packs),
+                      .tap_runs = WideDivisor(runs),
+                      .output_width = WideDivisor(w.output),
+                      .kernel_width = WideDivisor(w.kernel)});
 }
 
 void Run(const ops::Col2im& op, const Stream& stream) {

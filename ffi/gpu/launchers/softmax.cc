@@ -28,7 +28,7 @@ enum PathIndex { kSlabs, kRows, kColumns };
 
 int CeilLog2(int64_t n) { return std::bit_width(static_cast<uint64_t>(n - 1)); }
 
-struct Problem : ops::SoftmaxShape {
+struct Problem : ops::AxisShape {
   std::string name;
   SoftmaxArrays arrays;
   int inputs;

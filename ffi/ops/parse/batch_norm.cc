@@ -21,20 +21,20 @@ void Parse(Call& call, BatchNorm& op) {
     RequireLast(vector, {x.dim(axis)});
   }
   const BatchAxes full = Leading(y, example_rank);
-  op = {x.dtype,
-        x.data,
-        scale.data,
-        bias.data,
-        mean.data,
-        var.data,
-        y.data,
-        MakeBatch<6>({Leading(x, example_rank), Leading(scale, 1), Leading(bias, 1),
-                      Leading(mean, 1), Leading(var, 1), full},
-                     full),
-        Shape(example.first(example_rank + axis)).count(),
-        x.dim(axis),
-        x.after(axis).count(),
-        call.Float("epsilon")};
+  op = {.dtype = x.dtype,
+        .x = x.data,
+        .scale = scale.data,
+        .bias = bias.data,
+        .mean = mean.data,
+        .var = var.data,
+        .y = y.data,
+        .batch = MakeBatch<6>({Leading(x, example_rank), Leading(scale, 1), Leading(bias, 1),
+                               Leading(mean, 1), Leading(var, 1), full},
+                              full),
+        .outer = Shape(example.first(example_rank + axis)).count(),
+        .channels = x.dim(axis),
+        .inner = x.after(axis).count(),
+        .epsilon = call.Float("epsilon")};
   op.outer *= FoldInner(op.batch, {example.count(), 0, 0, 0, 0, example.count()});
 }
 

@@ -25,8 +25,14 @@ void ParseShape(Call& call, const Buffer& x, const Buffer& w, const Buffer& y, C
   } else {
     RequireLast(y, {images, filters, window.h.output, window.w.output});
   }
-  op = {x.dtype, images, channels, filters,
-        groups,  window, last,     call.Flag("highest_precision", false)};
+  op = {.dtype = x.dtype,
+        .images = images,
+        .channels = channels,
+        .filters = filters,
+        .groups = groups,
+        .window = window,
+        .channels_last = last,
+        .highest_precision = call.Flag("highest_precision", false)};
 }
 
 int64_t ExampleSize(const Buffer& buffer) { return buffer.last(4).count(); }

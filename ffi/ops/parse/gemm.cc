@@ -27,21 +27,21 @@ void Parse(Call& call, Gemm& op) {
   const int64_t m = a.dim(trans_a ? -1 : -2), k = a.dim(trans_a ? -2 : -1), n = out.dim(-1);
   RequireLast(b, {trans_b ? n : k, trans_b ? k : n});
   RequireLast(out, {m, n});
-  op = {a.dtype,
-        a.data,
-        b.data,
-        nullptr,
-        out.data,
-        {},
-        m,
-        n,
-        k,
-        trans_a ? MatrixStrides{1, m} : MatrixStrides{k, 1},
-        trans_b ? MatrixStrides{1, k} : MatrixStrides{n, 1},
-        {0, 0},
-        call.Float("alpha"),
-        call.Float("beta"),
-        ParseActivation(call)};
+  op = {.dtype = a.dtype,
+        .a = a.data,
+        .b = b.data,
+        .c = nullptr,
+        .out = out.data,
+        .batch = {},
+        .m = m,
+        .n = n,
+        .k = k,
+        .a_strides = trans_a ? MatrixStrides{1, m} : MatrixStrides{k, 1},
+        .b_strides = trans_b ? MatrixStrides{1, k} : MatrixStrides{n, 1},
+        .c_strides = {0, 0},
+        .alpha = call.Float("alpha"),
+        .beta = call.Float("beta"),
+        .activation = ParseActivation(call)};
 
   const BatchAxes full = Leading(out, 2);
   Buffer c{};

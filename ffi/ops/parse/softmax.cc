@@ -4,7 +4,7 @@
 namespace jax_devops::ops {
 namespace {
 
-void ParseShape(Call& call, const Buffer& x, SoftmaxShape& op) {
+void ParseShape(Call& call, const Buffer& x, AxisShape& op) {
   RequireFloat(x);
   const int axis = call.Axis("axis", x);
   op = {x.dtype, x.before(axis).count(), x.dim(axis), x.after(axis).count()};

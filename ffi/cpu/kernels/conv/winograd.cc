@@ -126,8 +126,8 @@ bool CanUseWinograd(const Convolution& conv) {
   const auto suits = [](const ops::WindowAxis& axis) {
     return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1;
   };
-  return !conv.highest_precision && conv.x.start.dtype != Dtype::kF64 && conv.groups == 1 && suits(conv.window.h) &&
-         suits(conv.window.w);
+  return !conv.highest_precision && conv.x.start.dtype != Dtype::kF64 && conv.groups == 1 &&
+         suits(conv.window.h) && suits(conv.window.w);
 }
 
 bool SuitsWinograd(const Convolution& conv) {

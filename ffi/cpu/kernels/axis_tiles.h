@@ -1,8 +1,8 @@
-// How softmax and its gradient cut up an [outer, length, inner] array.
+// How an op that normalizes along one axis cuts up an [outer, length, inner] array.
 #pragma once
 
 #include "cpu/kernels/walk.h"
-#include "ops/softmax.h"
+#include "ops/axis_shape.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
 
@@ -86,7 +86,7 @@ class ShortRows {
 
 // Calls body(offset, width) for strips of columns; `cost` is in nanoseconds per element.
 template <class T, class Body>
-void ForEachStrip(const ops::SoftmaxShape& op, const Pool& pool, double cost, const Body& body) {
+void ForEachStrip(const ops::AxisShape& op, const Pool& pool, double cost, const Body& body) {
   constexpr int64_t kCacheLine = 64 / sizeof(T);
   const int threads = UsefulThreads(pool, cost * op.outer * op.length * op.inner);
   const int64_t wanted =
@@ -126,7 +126,7 @@ JAX_DEVOPS_SIMD void SumStrip(Vec<T>* totals, int64_t length, int64_t inner, int
 // writes the piece. One thread takes a row, which is then still in its cache for the second pass,
 // unless there are too few rows to go round.
 template <class Summary, class Summarize, class Merge, class Finish>
-void ForEachPiece(const ops::SoftmaxShape& op, const Pool& pool, double cost,
+void ForEachPiece(const ops::AxisShape& op, const Pool& pool, double cost,
                   const Summarize& summarize, const Merge& merge, const Finish& finish) {
   constexpr int kRowsPerThread = 4;  // With fewer, threads that get one more hold up the rest.
   const int64_t length = op.length, pieces = CeilDiv(length, kRowPiece);

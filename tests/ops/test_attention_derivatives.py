@@ -1,0 +1,177 @@
+"""Attention's derivatives where operands are large, have a mean, are shared or are hidden."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_devops as jd
+from jax_devops.core.compare import mismatch, tolerance
+from tests.calls import assert_all_close
+from tests.devices import DEVICES, LEADERS, is_spare_emulator, on
+from tests.plans import kernel_calls
+from tests.table.attention import weigh
+from tests.table.dtypes import widen
+
+# Ascend's gradient is the CPU's.
+WITH_GRADIENTS = [device for device in DEVICES if device.backend != "ascend"]
+WITH_KERNELS = [device for device in LEADERS if device.backend not in ("ascend", "xla")]
+
+
+def normals(*shapes, dtype="float32", means=(0, 0, 0, 0)):
+    rng = np.random.default_rng(0)
+    return [
+        rng.normal(mean, 1, shape).astype(jnp.dtype(dtype))
+        for shape, mean in zip(shapes, means, strict=False)
+    ]
+
+
+def exact_gradients(q, k, v, dout, **options):
+    q, k, v, dout = map(widen, (q, k, v, dout))
+    p, _, _ = weigh(q, k, v, **options)
+    dp = dout @ v.mT
+    ds = p * (dp - (p * dp).sum(-1, keepdims=True)) / np.sqrt(q.shape[-1])
+    return ds @ k, ds.mT @ q, p.mT @ dout
+
+
+def gradients(function, q, k, v, dout):
+    return jax.device_get(jax.jit(lambda *x: jax.vjp(function, *x)[1](dout))(q, k, v))
+
+
+def on_device(device, **options):
+    return functools.partial(jd.attention, backend=device.backend, **options)
+
+
+@on(LEADERS, "derivative", [("jacfwd",), ("jacrev",), ("hessian",)])
+def test_jitted_jacobians_of_the_drop_in(device, derivative):
+    """At this size, jaxlib 0.10.2 once fused a product with its sum wrongly."""
+    (x,) = normals((2, 8, 2, 8))
+
+    def differentiated(attention):
+        def value(x):
+            out = attention(x, x, x, is_causal=True)
+            return jnp.sin(out).sum() if derivative == "hessian" else out
+
+        return getattr(jax, derivative)(value)
+
+    with jd.use_backend(device.backend):
+        found = jax.jit(differentiated(jd.nn.dot_product_attention))(x)
+    assert_all_close(found, differentiated(jax.nn.dot_product_attention)(x))
+
+
+@on(WITH_GRADIENTS, "dtype", [("bfloat16",), ("float16",), ("float32",)], is_spare_emulator)
+def test_operands_with_a_mean_are_as_accurate_as_in_jax(device, dtype):
+    operands = normals(*[(128, 64)] * 4, dtype=dtype, means=(0, 5, 5, 0))
+
+    def original(*operands):
+        return jax.nn.dot_product_attention(*(x[:, None] for x in operands))[:, 0]
+
+    exact = exact_gradients(*operands)
+    with jax.default_device(jax.devices("cpu")[0]):
+        theirs = jax.vjp(original, *operands[:3])[1](operands[3])
+    for name, *both, right in zip(
+        "qkv", gradients(on_device(device), *operands), theirs, exact, strict=True
+    ):
+        ours, original = (np.linalg.norm(widen(np.asarray(x)) - right) for x in both)
+        # In float32 both are only the rounding of sums, which differ in their order.
+        assert ours <= original * (2 if dtype == "float32" else 1.1), name
+
+
+@on(WITH_GRADIENTS, slow=is_spare_emulator)
+def test_equal_huge_scores_share_the_gradient(device):
+    q, k, v = np.float32([[1e4]]), np.float32([[1e4], [1e4]]), np.float32([[1], [3]])
+    _, dk, dv = gradients(on_device(device), q, k, v, np.ones((1, 1), np.float32))
+    assert_all_close([dk, dv], [np.float32([[-5e3], [5e3]]), np.float32([[0.5], [0.5]])])
+
+
+@on(WITH_GRADIENTS, "queries head", [(3, 80), (70, 80), (70, 300)], is_spare_emulator)
+def test_huge_scores_pick_one_key_in_the_gradient_too(device, queries, head):
+    q, k, v, dout = normals((queries, head), (150, head), (150, head), (queries, head))
+    operands = 1e4 * q, 1e4 * k, v, dout
+    dq, dk, dv = gradients(on_device(device), *operands)
+    assert_all_close(dv, exact_gradients(*operands)[2].astype(np.float32))
+    assert not dq.any() and not dk.any()
+
+
+def struct(*shape, dtype="float32"):
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+
+
+def planned_bytes(function, *operands):
+    return jax.jit(function).lower(*operands).compile().memory_analysis().temp_size_in_bytes
+
+
+def row_by_row(attention, q, k, v):
+    return jax.vmap(lambda row: attention(row[None], k, v))(q)[:, 0]
+
+
+@on(WITH_KERNELS, "wanted", [(0,), ((0, 1, 2),)])
+def test_shared_keys_take_no_memory_for_each_example(device, wanted):
+    def loss(*operands):
+        return row_by_row(on_device(device), *operands).sum()
+
+    x = struct(2048, 128)
+    assert planned_bytes(jax.grad(loss, wanted), x, x, x) < 4 * x.size * 4
+
+
+@on(WITH_KERNELS)
+def test_grouped_heads_take_no_memory_for_each_head(device):
+    def pull_back(q, k, v, dout):
+        return jax.vjp(on_device(device, grouped=True), q, k, v)[1](dout)
+
+    q, k = struct(32, 8192, 128, dtype="bfloat16"), struct(8, 8192, 128, dtype="bfloat16")
+    sums = 2 * k.size * 4
+    assert planned_bytes(pull_back, q, k, k, q) < 1.1 * sums
+
+
+@on(WITH_GRADIENTS, "causal", [(False,), (True,)], is_spare_emulator)
+def test_examples_that_share_keys_sum_their_gradients(device, causal):
+    operands = normals((150, 16), (90, 16), (90, 8), (150, 8))
+    found = gradients(functools.partial(row_by_row, on_device(device, causal=causal)), *operands)
+    exact = exact_gradients(*operands, mask=np.arange(90) < (1 if causal else 90))
+    assert not mismatch(found, exact, tolerance("float32"))
+
+
+@on(WITH_KERNELS, "index", [(0,), (1,), (2,)])
+def test_only_the_gradient_that_is_used_is_computed(device, index):
+    *inputs, dout = operands = normals((9, 8), (7, 8), (7, 4), (9, 4))
+
+    def one(*inputs):
+        return jax.vjp(on_device(device), *inputs)[1](dout)[index]
+
+    *_, call = kernel_calls(device.backend, one, *inputs)
+    assert [call.attributes[f"has_d{name}"] for name in "qkv"] == [i == index for i in range(3)]
+    assert not mismatch(jax.jit(one)(*inputs), exact_gradients(*operands)[index])
+
+
+@on(WITH_GRADIENTS, "dtype rows", [("float32", 5), ("bfloat16", 70)], is_spare_emulator)
+def test_what_lies_beyond_the_lengths_reaches_no_gradient(device, dtype, rows):
+    clean = normals(*[(2, rows, 2, 8)] * 4, dtype=dtype)
+    lengths = np.int32([rows - 2, 1])
+    hidden = (np.arange(rows) >= lengths[:, None])[..., None, None]
+    attention = functools.partial(
+        jd.nn.dot_product_attention, query_seq_lengths=lengths, key_value_seq_lengths=lengths
+    )
+    with jd.use_backend(device.backend):
+        expected = gradients(attention, *clean)
+        for value in (np.nan, np.inf):
+            spoilt = [np.where(hidden, x.dtype.type(value), x) for x in clean]
+            assert not mismatch(gradients(attention, *spoilt), expected, 0)
+    assert all(np.isfinite(x).all() for x in expected)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize("jit", [False, True])
+def test_no_step_trips_debug_nans_or_debug_infs(backend, jit):
+    q, k, v = normals((3, 8), (4, 8), (4, 8))
+    mask = np.array([[True], [False], [True]])
+
+    def loss(q, k, v):
+        out = jd.attention(q, k, v, mask=mask, causal=True, kv_length=2, backend=backend)
+        return jnp.sin(out).sum()
+
+    with jax.debug_nans(True), jax.debug_infs(True), jax.disable_jit(not jit):
+        found = jax.grad(loss, (0, 1, 2))(q, k, v), jax.hessian(loss)(q, k, v)
+    assert all(np.isfinite(x).all() and x.any() for x in jax.tree.leaves(found))
