@@ -18,14 +18,14 @@ Call = Callable[..., jax.Array]
 
 
 def _batch_norm(axis: int) -> Call:
-    def call(x: jax.Array, backend: str) -> jax.Array:
+    def call(x: jax.Array, backend: jd.BackendName) -> jax.Array:
         terms = jnp.linspace(1, 2, x.shape[axis], dtype=x.dtype)
         return jd.batch_norm(x, terms, terms, terms, terms, axis=axis, backend=backend)
 
     return call
 
 
-def _cast(x: jax.Array, backend: str) -> jax.Array:
+def _cast(x: jax.Array, backend: jd.BackendName) -> jax.Array:
     return jd.cast(x, jnp.bfloat16 if x.dtype == jnp.float32 else jnp.float32, backend=backend)
 
 

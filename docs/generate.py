@@ -126,7 +126,7 @@ def _verification() -> list[list[str]]:
         cuda = "Yes: `jax-devops check` on an H200"
     return [
         ["Back end", "Run on hardware", "The test suite runs"],
-        ["`cpu`", "AVX2 and SSE2", "each instruction set that the machine has"],
+        ["`cpu`", "AVX-512, AVX2 and SSE2", "each instruction set that the machine has"],
         ["`hip`", "No", "the kernels' assembly, on an emulator of each architecture"],
         ["`cuda`", cuda, "on an NVIDIA GPU, if JAX has one"],
         ["`ascend`", "No", "our host code, against a stand-in for each chip's CANN"],

@@ -21,9 +21,11 @@ def kernel_calls(backend, function, *arguments):
         seen[repr(call)] = call
         return refusal(call)
 
-    # What was traced before would not ask again, and a plan of a new name is traced anew.
-    with mock.patch.object(target, "refusal", note), use_plan(f"unknown {next(_serial)}"):
-        jax.jit(function).trace(*arguments).lower(lowering_platforms=(target.platform,))
+    # What was lowered before would not ask again, but a plan of a new name makes a new program.
+    with use_plan(f"unknown {next(_serial)}"):
+        traced = jax.jit(function).trace(*arguments)
+        with mock.patch.object(target, "refusal", note):
+            traced.lower(lowering_platforms=(target.platform,))
     return [
         call._replace(attributes={key: x for key, x in call.attributes.items() if key != "plan"})
         for call in seen.values()

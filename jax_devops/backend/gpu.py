@@ -40,7 +40,7 @@ class Gpu(Backend):
             facts = self._describe()
             if "library" in facts and "error" in facts:
                 return f"{reason} ({facts['error']})"
-            return f"{reason}; on a machine with one, run `{self._install}` in the source of jax-devops"
+            return f"{reason}; on a machine with one, run `{self._install}` in jax-devops's source"
         return self._lacks()
 
     def refusal(self, call: KernelCall) -> str | None:

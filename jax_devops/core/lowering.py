@@ -19,7 +19,7 @@ from jax_devops.backend.choice import Choice
 from jax_devops.backend.targets import HANDLERS, target_name
 from jax_devops.core import sharding
 from jax_devops.core.arrays import standard_promotion, vary_alike
-from jax_devops.core.dtypes import from_storage, to_storage, widen
+from jax_devops.core.dtypes import compute_dtype, from_storage, to_storage, widen
 
 if TYPE_CHECKING:
     from jax_devops.core.op import Op
@@ -74,7 +74,8 @@ class Launch:
             name, tuple(map(_nominal, operands)), tuple(map(_nominal, wanted)), attributes
         )
         if (backend.name, name) not in HANDLERS:
-            raise _Refusal(backend.unavailable() or "it has no kernel for this op")
+            built = any(name == backend.name for name, _ in HANDLERS)
+            raise _Refusal("it has no kernel for this op" if built else backend.unavailable())
         if reason := backend.refusal(call):
             raise _Refusal(reason)
         size = backend.workspace(call)
@@ -181,12 +182,16 @@ def _lower(
         def local(psum: Callable[[Any], Any] | None, *operands: Array) -> list[Array]:
             if psum is None:
                 return run(*operands, **params)
-            # A kernel's result has its operands' dtype, and no part may be rounded to 16 bits.
-            wide = [widen(x) for x in operands]
+            # No part may be rounded to 16 bits, and such a result has its operands' dtype.
+            rounds = any(
+                dtype != compute_dtype(dtype) and signature.summed_in(index)
+                for index, dtype in enumerate(signature.dtypes)
+            )
+            wide = [widen(x) if rounds else x for x in operands]
             if op.split_sum is None:
                 sums = psum(run(*wide, **params))
             else:
-                sums = [op.split_sum(psum, lambda *xs, **kw: run(*xs, **kw)[0], *wide, **params)]
+                sums = [op.split_sum(lambda *xs, **kw: psum(run(*xs, **kw))[0], *wide, **params)]
             return [x.astype(dtype) for x, dtype in zip(sums, signature.dtypes, strict=True)]
 
         return local

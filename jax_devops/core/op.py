@@ -35,7 +35,7 @@ class Op:
     multiple_results: bool = False
     # Lets vmap leave the mapped axis where it is.
     elementwise: bool = False
-    # For an op that is not linear in a summed axis. Takes a psum and the op on one shard first.
+    # For an op that is not linear in a summed axis. It first takes the op summed over all shards.
     split_sum: Callable[..., Array] | None = None
 
     def __post_init__(self) -> None:

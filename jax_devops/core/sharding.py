@@ -21,7 +21,7 @@ try:
 except ImportError:
     _needs_devices = None  # type: ignore[assignment]
 
-# Takes a psum if a summed axis is split, or else None, and then the shards.
+# Takes the psum of a list of results if a summed axis is split, or else None, and then the shards.
 Local = Callable[..., list[Array]]
 
 
@@ -74,11 +74,18 @@ def _plan(signature: Signature, operands: Sequence[Any]) -> _Plan:
         taken = label in split or any(set(names) & set(used) for used in split.values())
         if not (is_whole(label) or whole_sum or taken):
             split[label] = names
-    summed = tuple(name for label in split if signature.is_summed(label) for name in split[label])
+    summed = [
+        tuple(name for label in split if label not in labels for name in split[label])
+        for labels in signature.results
+    ]
+
+    def psum(parts: Sequence[Array]) -> list[Array]:
+        return [lax.psum(x, names) if names else x for x, names in zip(parts, summed, strict=True)]
+
     return _Plan(
         tuple(PartitionSpec(*map(split.get, labels)) for labels in signature.operands),
         tuple(PartitionSpec(*map(split.get, labels)) for labels in signature.results),
-        functools.partial(lax.psum, axis_name=summed) if summed else None,
+        psum if any(summed) else None,
     )
 
 
@@ -222,7 +229,7 @@ def on_auto_mesh(local: Local, signature: Signature, *operands: Array) -> list[A
     rule = SdyShardingRule(
         tuple(ArrayMapping(*each) for each in axes.operands),
         tuple(ArrayMapping(*each) for each in axes.results),
-        reduction_factors=tuple(filter(axes.is_summed, labels)),
+        reduction_factors=tuple(filter(axes.is_summed_in_all, labels)),
         need_replication_factors=tuple(filter(is_whole, labels)),
     )
     call = custom_partitioning(lambda *shards: local(None, *shards))

@@ -27,8 +27,8 @@ class Signature:
     """A label for each axis of each operand and result.
 
     Axes with one label have one size, or size 1 to broadcast. The kernel needs an axis whole if its
-    label starts with a capital. Other axes may be split among devices; where no result has the
-    label, the parts are then added up.
+    label starts with a capital. Other axes may be split among devices; the parts of a result that
+    lacks the label are then added up.
     """
 
     operands: Sequence[Labels]
@@ -48,8 +48,15 @@ class Signature:
         sizes = self.sizes_for(operands)
         return [tuple(sizes[label] for label in labels) for labels in self.results]
 
+    def summed_in(self, result: int) -> set[str]:
+        labels = {label for labels in self.operands for label in labels if not is_whole(label)}
+        return labels - set(self.results[result])
+
     def is_summed(self, label: str) -> bool:
-        return not is_whole(label) and not any(label in labels for labels in self.results)
+        return not is_whole(label) and any(label not in labels for labels in self.results)
+
+    def is_summed_in_all(self, label: str) -> bool:
+        return not is_whole(label) and all(label not in labels for labels in self.results)
 
     def without_broadcasts(self, operands: Sequence[Any]) -> "Signature":
         """Gives each axis that broadcasts a label of its own, since it is never split."""

@@ -99,12 +99,28 @@ def _lengths(check: Checks, name: str, value: ArrayLike, batch: int) -> Array:
 
 @standard_promotion()
 def _within_window(check: Checks, size: Any, queries: int, keys: int, mask: Array | None) -> Array:
-    sizes = size if isinstance(size, (tuple, list)) or getattr(size, "ndim", 0) else (size, size)
+    is_pair = isinstance(size, (tuple, list)) or getattr(size, "ndim", 0) > 0
+    sizes = size if is_pair else (size, size)
     check.require(len(sizes) == 2, "local_window_size", "be one int or a pair", sizes)
     left, right = (check.array("local_window_size", each) for each in sizes)
     ahead = jnp.arange(keys) - jnp.arange(queries)[:, None]
     window = (-ahead <= left) & (ahead <= right)
     return window if mask is None else window & mask
+
+
+@standard_promotion()
+def _hide_queries(
+    check: Checks, real: Array, q: Array, k: Array, optional: dict[str, Array]
+) -> tuple[Array, dict[str, Array]]:
+    """Keeps the queries that are not `real`, which is [B, T, 1, 1], from every gradient."""
+    rows = real.swapaxes(1, 2)
+    if (mask := optional.get("mask")) is None:
+        return q, optional | {"mask": rows}
+    check.broadcasts_to("mask", mask, (q.shape[0], q.shape[2], q.shape[1], k.shape[1]))
+    if "bias" not in optional and with_rank(mask, 4).shape[-2] == 1:
+        # Joined with a mask of the keys, they would take T x S.
+        return jnp.where(real, q, 0), optional
+    return q, optional | {"mask": mask & rows}
 
 
 @overload
@@ -224,13 +240,14 @@ def dot_product_attention(
         optional["kv_length"] = _lengths(
             check, "key_value_seq_lengths", key_value_seq_lengths, q.shape[0]
         )
+    if query_seq_lengths is None:
+        return lax.squeeze(_attend(check, q, k, v, optional, scale, is_causal), added)
+    lengths = _lengths(check, "query_seq_lengths", query_seq_lengths, q.shape[0])
+    with standard_promotion():
+        real = (jnp.arange(q.shape[1]) < lengths)[..., None, None]
+    q, optional = _hide_queries(check, real, q, k, optional)
     out = _attend(check, q, k, v, optional, scale, is_causal)
-    if query_seq_lengths is not None:
-        lengths = _lengths(check, "query_seq_lengths", query_seq_lengths, q.shape[0])
-        with standard_promotion():
-            real = jnp.arange(q.shape[1]) < lengths
-        out = jnp.where(real[..., None, None], out, 0)
-    return lax.squeeze(out, added)
+    return lax.squeeze(jnp.where(real, out, 0), added)
 
 
 def _flax_original(

@@ -19,8 +19,8 @@ from jax_devops.core.op import Op
 from jax_devops.core.signature import Signature, batch_labels, with_label
 from jax_devops.ops.attention_plain import OPTIONAL, Form, Plain
 
-# The inputs are q, k, v and those in `form.present`. Both derivatives take the inputs, then tangents
-# or the cotangent. They use nothing of the forward pass, whose rounding they would magnify.
+# The inputs are q, k, v and those in `form.present`. Both derivatives take the inputs, then
+# tangents or the cotangent. They use nothing of the forward pass, whose rounding they magnify.
 _DIFFERENTIABLE = ("q", "k", "v", "bias")
 
 

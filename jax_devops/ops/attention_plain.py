@@ -1,6 +1,6 @@
 """The meaning of attention and of its first derivatives, in plain JAX.
 
-No step makes a NaN or an infinity of its own, and what is hidden reaches no derivative of any order.
+No step makes a NaN or an infinity of its own, and what is hidden reaches no derivative.
 """
 
 from __future__ import annotations

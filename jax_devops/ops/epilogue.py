@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jax_devops.core import derivatives
 from jax_devops.core.derivatives import Tangent
@@ -27,6 +28,11 @@ def activate(z: Array, activation: str | None) -> Array:
     return jax.nn.gelu(z) if activation == "gelu" else z
 
 
+def _gelu(z: Array) -> Array:
+    """jax.nn.gelu without its tanh, whose error near 1 the derivatives would magnify."""
+    return z * lax.logistic(math.sqrt(8 / math.pi) * (z + 0.044715 * z**3))
+
+
 def define_jvp(op: Op, before_activation: Callable[..., Tangent]) -> None:
     """Adds the activation's derivative to `before_activation(operands, tangents, **params)`."""
 
@@ -43,7 +49,7 @@ def define_jvp(op: Op, before_activation: Callable[..., Tangent]) -> None:
             # Its slope does not follow from its result, so it is left out of the kernel.
             z = op(*operands, activation=None, **params)
             near = jnp.clip(widen(z), -_GELU_FLAT, _GELU_FLAT)
-            y, slope = jax.jvp(jax.nn.gelu, (near,), (jnp.ones_like(near),))
+            y, slope = jax.jvp(_gelu, (near,), (jnp.ones_like(near),))
             return jnp.where(z > _GELU_FLAT, z, y.astype(z.dtype)), widen(dz) * slope
         y = op(*operands, activation=activation, **params)
         return y, jnp.where(y > 0, widen(dz), 0) if activation and dz is not None else dz

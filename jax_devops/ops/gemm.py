@@ -91,8 +91,7 @@ def _launch(
 
 
 def _split_sum(
-    psum: Callable[[Array], Array],
-    local: Callable[..., Array],
+    whole: Callable[..., Array],
     a: Array,
     b: Array,
     *c: Array,
@@ -100,7 +99,7 @@ def _split_sum(
     **params: Any,
 ) -> Array:
     """With K split among devices, the epilogue waits for the whole sum."""
-    product = psum(local(a, b, activation=None, **params))
+    product = whole(a, b, activation=None, **params)
     return _finish(product, c, params["beta"], activation)
 
 

@@ -15,7 +15,7 @@ Precision = Level | Sequence[Level] | lax.DotAlgorithm | lax.DotAlgorithmPreset 
 def is_highest(check: Checks, precision: Any) -> bool:
     """Whether sums must be taken term by term, as a named algorithm also asks."""
     if precision is None:
-        precision = jax.config.jax_default_matmul_precision or "default"
+        precision = jax.default_matmul_precision.value or "default"
     if isinstance(precision, str):
         precision = lax.DotAlgorithmPreset.__members__.get(precision, precision)
     if isinstance(precision, (lax.DotAlgorithm, lax.DotAlgorithmPreset)):

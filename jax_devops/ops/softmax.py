@@ -35,8 +35,8 @@ def _softmax(x: Array, *, axis: int) -> Array:
 def through_softmax(y: Array, t: Array, axis: int, skipped: Array) -> Array:
     """`y * (t - sum(y * t))`: softmax's Jacobian times `t`, which counts as 0 where `skipped`.
 
-    The selections also part the product from its sum, here and in the transpose. jaxlib 0.10.2 fuses
-    the two on the CPU, and gets wrong numbers if `y` broadcasts, as it does in a Jacobian.
+    The selections also part the product from its sum, here and in the transpose. jaxlib 0.10.2
+    fuses the two on the CPU, and gets wrong numbers if `y` broadcasts, as it does in a Jacobian.
     """
 
     def kept(x: Array) -> Array:

@@ -227,7 +227,7 @@ def test_border_box_count(npu):
 def test_border_samples_for_each_point_kept(npu, side, count, most):
     features, boxes = normal(1, side, side, 4), (normal(1, count, 4) + 1.5) * side / 3
     npu.take_border_samples()
-    kept = agrees(jd.border_sample, features, boxes, pool_size=10, tolerance=1e-4).size
+    kept = agrees(jd.border_sample, features, boxes, pool_size=10, epsilons=4 * side).size
     assert 6 * kept <= npu.take_border_samples() <= most * kept
 
 

@@ -36,9 +36,10 @@ def exact(x, w):
         return conv(x.astype(np.float64), w.astype(np.float64), padding=1)
 
 
-def assert_each_output_is_as_right_as_its_own_terms(x, w):
+def assert_each_output_is_as_right_as_its_own_window(x, w):
+    largest_taps = np.broadcast_to(np.abs(w).max((2, 3), keepdims=True), w.shape)
     for isa, y in products.on_each_isa(on_cpu, x, w):
-        assert_within(y, exact(x, w), SUM_EPSILONS * exact(np.abs(x), np.abs(w)), note=isa)
+        assert_within(y, exact(x, w), SUM_EPSILONS * exact(np.abs(x), largest_taps), note=isa)
 
 
 @pytest.mark.parametrize("shape", [(2, 64, 28, 28), (1, 512, 12, 12)])
@@ -55,7 +56,7 @@ def test_it_is_accurate_in_norm(shape, mean):
 def test_an_extreme_input_reaches_only_its_own_windows(shape, value):
     x, w = operands(shape)
     x[0, 1, 5, 5] = value
-    assert_each_output_is_as_right_as_its_own_terms(x, w / 8)
+    assert_each_output_is_as_right_as_its_own_window(x, w / 8)
 
 
 @each_shape
@@ -64,7 +65,7 @@ def test_an_extreme_input_reaches_only_its_own_windows(shape, value):
 def test_a_filled_region_and_the_rest_leave_each_other_alone(shape, fill, region):
     x, w = operands(shape)
     x[(..., *region)] = fill
-    assert_each_output_is_as_right_as_its_own_terms(x, w)
+    assert_each_output_is_as_right_as_its_own_window(x, w)
 
 
 def test_zeros_stay_zeros_for_relu_and_its_gradient():

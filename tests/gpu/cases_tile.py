@@ -3,6 +3,7 @@
 import jax
 
 import jax_devops as jd
+from jax_devops.backend.choice import use_plan
 from tests.gpu.case import normal, sample
 
 TILED = ["float16", "bfloat16", "float32"]
@@ -13,8 +14,13 @@ def gemm(name, dtype, m, n, k, transposes="nn", c=None, batch=(), **options):
     a = normal((*batch, k, m) if trans_a else (*batch, m, k), dtype)
     b = normal((*batch, n, k) if trans_b else (*batch, k, n), dtype, max(k, 1) ** -0.5)
     c = None if c is None else normal(c, dtype)
-    name = f"gemm-{name}-{transposes}-{dtype}"
-    return sample(name, jd.gemm, a, b, c, trans_a=trans_a, trans_b=trans_b, **options)
+
+    def on_the_tile(*args, **kwargs):
+        with use_plan(name):  # Advice: most names are no plan's.
+            return jd.gemm(*args, **kwargs)
+
+    label = f"gemm-{name}-{transposes}-{dtype}"
+    return sample(label, on_the_tile, a, b, c, trans_a=trans_a, trans_b=trans_b, **options)
 
 
 def conv(name, dtype, layout, image, filters, kernel, *, fused=False, **options):

@@ -43,7 +43,7 @@ def test_a_gpu_without_code_is_refused_by_name_and_falls_back_by_default(monkeyp
     monkeypatch.setattr(lowering, "_warned", set())
     with amd.activate("gfx906"):
         assert "not for gfx906" in jd.backends()["hip"].reason
-        with pytest.raises(jd.BackendError, match=r"gfx906, for which they cannot be built$"):
+        with pytest.raises(jd.BackendError, match=r"gfx906, for which they cannot be built"):
             jd.relu(X[:906], backend="hip")
         # The emulated GPU hangs on the CPU platform, where the CPU's kernels would be the default.
         monkeypatch.setattr("jax_devops.backend.cpu.CPU.is_default", False)

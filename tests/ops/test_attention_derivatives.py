@@ -76,7 +76,7 @@ def test_operands_with_a_mean_are_as_accurate_as_in_jax(device, dtype):
     ):
         ours, original = (np.linalg.norm(widen(np.asarray(x)) - right) for x in both)
         # In float32 both are only the rounding of sums, which differ in their order.
-        assert ours <= original * (2 if dtype == "float32" else 1.1), name
+        assert ours <= original * (2 if dtype == "float32" else 1.05), name
 
 
 @on(WITH_GRADIENTS, slow=is_spare_emulator)
@@ -146,13 +146,21 @@ def test_only_the_gradient_that_is_used_is_computed(device, index):
     assert not mismatch(jax.jit(one)(*inputs), exact_gradients(*operands)[index])
 
 
-@on(WITH_GRADIENTS, "dtype rows", [("float32", 5), ("bfloat16", 70)], is_spare_emulator)
-def test_what_lies_beyond_the_lengths_reaches_no_gradient(device, dtype, rows):
+@on(
+    WITH_GRADIENTS,
+    "dtype rows mask",
+    [("float32", 5, None), ("bfloat16", 70, None), ("float32", 5, (5,)), ("float32", 5, (5, 5))],
+    is_spare_emulator,
+)
+def test_what_lies_beyond_the_lengths_reaches_no_gradient(device, dtype, rows, mask):
     clean = normals(*[(2, rows, 2, 8)] * 4, dtype=dtype)
     lengths = np.int32([rows - 2, 1])
     hidden = (np.arange(rows) >= lengths[:, None])[..., None, None]
     attention = functools.partial(
-        jd.nn.dot_product_attention, query_seq_lengths=lengths, key_value_seq_lengths=lengths
+        jd.nn.dot_product_attention,
+        mask=mask and np.ones(mask, bool),
+        query_seq_lengths=lengths,
+        key_value_seq_lengths=lengths,
     )
     with jd.use_backend(device.backend):
         expected = gradients(attention, *clean)

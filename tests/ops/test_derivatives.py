@@ -5,8 +5,10 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.flatten_util import ravel_pytree
 
+from jax_devops.backend import ascend_limits
 from jax_devops.core.compare import mismatch, tolerance
 from tests.devices import DEVICES, LEADERS, is_spare, on
 from tests.ops import harness
@@ -136,18 +138,28 @@ FINITE_DIFFERENCE_TOLERANCE = 1e-7
 
 @on(DEVICES, "op", harness.EVERY_OP, is_spare)
 def test_finite_differences(device, op, x64):
-    for sample in harness.accepted(device, op, "float64", typical(op, "float64")):
-        check_finite_differences(device, op, sample)
+    """In the widest dtype that the device takes. The differences are always of float64."""
+    for dtype in ("float64", "float32", "float16"):
+        samples = harness.accepted(device, op, dtype, typical(op, dtype))
+        if dtype == "float16" and not samples:  # The first 910 fuses nothing into a product.
+            samples = harness.accepted(device, op, dtype, op.core)[:1]
+        if samples:
+            break
+    else:
+        assert not ascend_limits.DTYPES[op.name][device.name]
+        pytest.skip("the chip lacks this op")
+    for sample in samples:
+        check_finite_differences(device, op, sample, dtype)
 
 
-def check_finite_differences(device, op, sample):
-    x, rest, cotangent = gradient_arguments(op, sample, "float64")
+def check_finite_differences(device, op, sample, dtype):
+    x, rest, cotangent = gradient_arguments(op, sample, dtype)
     rest |= {name: x.pop(name) for name in op.info.constants}
     tangent = {name: noise(value, seed) for seed, (name, value) in enumerate(x.items(), 2)}
-    program = functools.partial(to_second_order, harness.function(op, sample, device.backend))
 
-    def derivatives(x):
-        key = ("second order", device.target, op, sample)
+    def derivatives(x, backend=device.backend, target=device.target):
+        program = functools.partial(to_second_order, harness.function(op, sample, backend))
+        key = ("second order", target, op, sample, dtype)
         return harness.run(key, program, rest, x, tangent, cotangent, options=harness.UNOPTIMIZED)
 
     def difference(function):
@@ -155,8 +167,13 @@ def check_finite_differences(device, op, sample):
         return jax.tree.map(lambda a, b: (a - b) / (2 * STEP), *ends)
 
     first, second, twice_backward = derivatives(x)
+    allowed, wide = FINITE_DIFFERENCE_TOLERANCE, ()
+    if dtype != "float64":
+        x, rest, tangent = jax.tree.map(widen, (x, rest, tangent))
+        cotangent = widen(cotangent) if cotangent.dtype == dtype else cotangent
+        allowed, wide = tolerance(dtype), ("xla", "xla")
     slope = difference(lambda x: op.evaluate(op.reference, sample, x | rest))
-    curvature = difference(lambda x: derivatives(x)[0])
+    curvature = difference(lambda x: derivatives(x, *wide)[0])
     projected = sum(np.vdot(first["backward"][name], tangent[name]) for name in x)
     pairs = {
         "forward mode": (first["forward"], slope),
@@ -164,10 +181,7 @@ def check_finite_differences(device, op, sample):
         "forward over either mode": (second, curvature),
         "reverse over reverse": (twice_backward, curvature["backward"]),
     }
-    harness.fail_on(
-        (f"{sample}: {name}", mismatch(*pair, FINITE_DIFFERENCE_TOLERANCE))
-        for name, pair in pairs.items()
-    )
+    harness.fail_on((f"{sample}: {name}", mismatch(*pair, allowed)) for name, pair in pairs.items())
 
 
 def transformations(op, sample, backend):

@@ -10,6 +10,7 @@ import jax_devops as jd
 from jax_devops.backend import plans
 from jax_devops.backend.choice import BACKENDS, use_plan
 from jax_devops.backend.gpu import HIP
+from jax_devops.core.operands import normal
 from tests.calls import assert_all_close, program_of
 from tests.devices import DEVICES, LEADERS, is_spare_emulator, on
 from tests.plans import kernel_calls, under_each_plan
@@ -30,12 +31,16 @@ WITH_KERNELS = [device for device in LEADERS if device.backend != "xla"]
 
 @on(WITH_PLANS, "program", [(program,) for program in PROGRAMS], is_spare_emulator)
 def test_every_plan(device, program):
+    def passes(*operands):
+        result, pull_back = jax.vjp(program.function, *operands)
+        return result, *pull_back(normal(*result.shape).make(np.random.default_rng(0), "float32"))
+
     operands, names = program.operands(1), []
-    expected = program.expected(*operands)
+    with jd.use_backend("xla"):
+        expected = jax.jit(passes)(*operands)
     with jd.use_backend(device.backend):
-        calls = kernel_calls(device.backend, program.with_gradients, *operands)
-        jitted = jax.jit(program.with_gradients)
-        for name, found in under_each_plan(device.backend, calls, jitted, *operands):
+        calls = kernel_calls(device.backend, passes, *operands)
+        for name, found in under_each_plan(device.backend, calls, jax.jit(passes), *operands):
             assert_all_close(found, expected)
             names.append(name)
     assert len(names) > 1

@@ -10,6 +10,7 @@ import pytest
 
 import jax_devops as jd
 from jax_devops.backend.cpu import CPU
+from jax_devops.backend.targets import HANDLERS
 from jax_devops.core import lowering
 from jax_devops.core.registry import REGISTRY
 from tests.calls import assert_all_close, calls_on
@@ -114,6 +115,17 @@ def test_only_the_default_falls_back_and_it_warns_once(refusing):
         np.testing.assert_array_equal(jd.relu(X), np.maximum(X, 0))
         np.testing.assert_array_equal(jd.relu(X[0]), np.maximum(X[0], 0))
     assert len(caught) == 1
+
+
+def test_a_back_end_may_lack_an_op(monkeypatch):
+    monkeypatch.delitem(HANDLERS, ("hip", "celu"))
+    monkeypatch.setattr(lowering, "_warned", set())
+    x = np.ones(977, np.float32)  # Of a size that nothing else has lowered.
+    assert REGISTRY["celu"].runs_on("cpu") and not REGISTRY["celu"].runs_on("hip")
+    with pytest.raises(jd.BackendError, match=r"celu: back end 'hip' .*no kernel for this op"):
+        jd.shapes.celu(x, backend="hip")
+    with pytest.warns(UserWarning, match="celu on float32 runs as plain JAX"):
+        assert targets(lambda x: jd.relu(jd.celu(x)), x, platform="rocm") == {"hip_relu"}
 
 
 def test_a_derivative_with_no_kernel_uses_plain_jax(refusing):

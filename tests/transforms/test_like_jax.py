@@ -80,8 +80,10 @@ def test_lowering_in_strict_modes(op, backend):
 def test_eager_calls_in_strict_modes(op):
     sample = op.batched.with_batch(2)
     arrays = jax.device_put(sample.arrays())
+    constants = {name: x for name, x in sample.params.items() if name in op.operands}
+    constants = jax.device_put(constants)
     with strict_modes():
-        found = sample.run(arrays)
+        found = sample.run(arrays, **constants)
     np.testing.assert_array_equal(found, sample.run(arrays))
 
 
@@ -89,7 +91,8 @@ def test_eager_calls_in_strict_modes(op):
 def test_string_options_are_literals(op):
     hints = typing.get_type_hints(op.function)
     assert hints["backend"] == jd.BackendName | None
-    assert not [name for name, hint in hints.items() if str in (hint, *typing.get_args(hint))]
+    texts = {name for name, hint in hints.items() if str in (hint, *typing.get_args(hint))}
+    assert texts <= {"dtype", "precision"}  # These take whatever JAX takes.
 
 
 def test_the_literal_names_every_back_end():

@@ -164,7 +164,7 @@ def test_more_devices_than_key_heads(kind, heads, layout):
     else:
         attend, spec = jd.nn.dot_product_attention, P(None, None, "x")
         shapes = ((1, 5, heads, 8), *[(1, 5, 2, 8)] * 2)
-    call = Call("heads", attend, shapes)
+    call = program_of("heads", attend, shapes)
     operands = call.operands(1)
     found, _ = run(call.with_gradients, mesh_of(kind), operands, (spec, P(), P()))
     assert_all_close(found, call.expected(*operands))

@@ -15,6 +15,9 @@ constexpr int kOutputs = 4, kInputs = 6, kPoints = kInputs * kInputs;
 
 // The share of the scale below which an output is faint: a few times the most that rounding leaves.
 constexpr float kFaint = 0x1p-19f;
+// A milder outlier shows in all filters at once. Summed over them, a tile's least outputs are
+// ordinarily 2^-7 of its scales; below this share the tile is dim, and one window is looked at.
+constexpr float kDim = 0x1p-10f;
 
 struct Pixel {
   int64_t image, row, column;
@@ -60,6 +63,10 @@ struct TileSums {
 // Sums a tile's faint outputs term by term. Returns false if it finds the tile spoiled.
 bool SettleFaintOutputs(const Convolution& conv, Pixel corner, Span filters, const float* scales,
                         const TileSums& sums);
+
+// Whether the window of a dim tile's least pixel is small beside the scale, which spoils the tile.
+bool HasSmallWindow(const Convolution& conv, Pixel corner, Span filters, const float* scales,
+                    const TileSums& sums);
 
 // One matrix for each point.
 struct Points {

@@ -4,12 +4,15 @@
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products::winograd {
 namespace {
 
+// An ordinary window's terms add up, in absolute value, to about the scale.
+constexpr double kSmallWindow = 0x1p-5;
+
 struct WindowSum {
   double value = 0, magnitude = 0;  // Of the terms, and of their absolute values.
 };
 
 template <class T>
-WindowSum SumWindow(const Convolution& conv, Pixel at, int64_t filter) {
+WindowSum SumWindowOf(const Convolution& conv, Pixel at, int64_t filter) {
   const auto& [h, w] = conv.window;
   WindowSum sum;
   for (int64_t tap = 0; tap < 9; ++tap) {
@@ -23,6 +26,12 @@ WindowSum SumWindow(const Convolution& conv, Pixel at, int64_t filter) {
       sum.magnitude += __builtin_fabs(term);
     }
   }
+  return sum;
+}
+
+WindowSum SumWindow(const Convolution& conv, Pixel at, int64_t filter) {
+  WindowSum sum;
+  WithFloatType(conv.x.start.dtype, [&]<class T>() { sum = SumWindowOf<T>(conv, at, filter); });
   return sum;
 }
 
@@ -51,8 +60,6 @@ bool SettleFaintOutputs(const Convolution& conv, Pixel corner, Span filters, con
                         const TileSums& sums) {
   // More than these in one tile are not chance, and would be slow to sum one by one.
   constexpr int kMostFaint = 3;
-  // An ordinary window's terms add up, in absolute value, to about the scale.
-  constexpr double kSmallWindow = 0x1p-5;
   int faint = 0;
   for (int64_t r = 0; r < Min(conv.window.h.output - corner.row, kOutputs); ++r) {
     for (int64_t c = 0; c < Min(conv.window.w.output - corner.column, kOutputs); ++c) {
@@ -64,9 +71,7 @@ bool SettleFaintOutputs(const Convolution& conv, Pixel corner, Span filters, con
           if (!(shortfall[f - first] > 0)) continue;
           if (++faint > kMostFaint) return false;
           const Pixel at{corner.image, corner.row + r, corner.column + c};
-          WindowSum sum;
-          WithFloatType(conv.x.start.dtype,
-                        [&]<class T>() { sum = SumWindow<T>(conv, at, filters.first + f); });
+          const WindowSum sum = SumWindow(conv, at, filters.first + f);
           if (sum.magnitude < kSmallWindow * scales[f]) return false;
           y[f] = static_cast<float>(sum.value);
         }
@@ -74,6 +79,27 @@ bool SettleFaintOutputs(const Convolution& conv, Pixel corner, Span filters, con
     }
   }
   return true;
+}
+
+bool HasSmallWindow(const Convolution& conv, Pixel corner, Span filters, const float* scales,
+                    const TileSums& sums) {
+  Pixel dimmest = corner;
+  float least = kInfinity<float>;
+  for (int64_t r = 0; r < Min(conv.window.h.output - corner.row, kOutputs); ++r) {
+    for (int64_t c = 0; c < Min(conv.window.w.output - corner.column, kOutputs); ++c) {
+      const float* y = sums.data + r * sums.row + c * sums.column;
+      Floats sizes{};
+      for (int64_t f = 0; f < filters.count; f += kLanes<float>) sizes += Abs(Load(y + f));
+      if (const float size = ReduceSum(sizes); size < least) {
+        least = size;
+        dimmest = {corner.image, corner.row + r, corner.column + c};
+      }
+    }
+  }
+  int64_t largest = 0;
+  for (int64_t f = 1; f < filters.count; ++f) largest = scales[f] > scales[largest] ? f : largest;
+  return SumWindow(conv, dimmest, filters.first + largest).magnitude <
+         kSmallWindow * scales[largest];
 }
 
 SpoiledTiles::SpoiledTiles(const Convolution& conv) : tiling_(conv), marks_(tiling_.count) {

@@ -164,6 +164,7 @@ void TransformOutputs(const Convolution& conv, Span tiles, Span filters, const P
       const TileSums sums{&buffer[tile * kOutputs * width], pitch, width};
       Floats check{};      // Stays 0 while everything is finite.
       Floats shortfall{};  // Stays 0 while no output is faint.
+      Floats dimness{};
       for (int64_t f = 0; f < width; f += kWidth) {
         const Points m = from + ((done + tile) * width + f);
         Floats y[kOutputs][1];
@@ -187,9 +188,12 @@ void TransformOutputs(const Convolution& conv, Span tiles, Span filters, const P
           if (c < columns) least[0] = Min(least[0], least[c]);
         }
         shortfall = Max(shortfall, Mad(kFaint, scale, -least[0]));
+        dimness += Mad(kDim, scale, -least[0]);
       }
-      if (ReduceSum(check + shortfall) == 0) continue;
-      if (ReduceSum(check) != 0 || !SettleFaintOutputs(conv, corner, filters, scales, sums)) {
+      const bool dim = ReduceSum(dimness) > 0;
+      if (!dim && ReduceSum(check + shortfall) == 0) continue;
+      if (ReduceSum(check) != 0 || (dim && HasSmallWindow(conv, corner, filters, scales, sums)) ||
+          !SettleFaintOutputs(conv, corner, filters, scales, sums)) {
         spoiled.Mark(tiles.first + done + tile);
       }
     }

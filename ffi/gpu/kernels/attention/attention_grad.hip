@@ -123,9 +123,7 @@ struct Backward {
   JAX_DEVOPS_DEVICE static float* peak() { return Lds::statistics(); }
   JAX_DEVOPS_DEVICE static float* log2_total() { return peak() + B.statistics(); }
   JAX_DEVOPS_DEVICE static float* delta() { return log2_total() + B.statistics(); }
-  JAX_DEVOPS_DEVICE static BlockState& state() {
-    return *reinterpret_cast<BlockState*>(delta() + B.statistics());
-  }
+  JAX_DEVOPS_DEVICE static BlockState& state() { return *DynamicShared<BlockState>(); }
 
   JAX_DEVOPS_DEVICE bool WritesDbias() const {
     return !kTallies && result == p.dbias_writer && wave_tile.feature == 0;
@@ -215,8 +213,20 @@ struct Backward {
         Weigh(scores, product);
         if (WritesDbias()) AddToDbias(scores, first, end);
         if (hides) ClearHidden(first);
-        results.Add(scores, second_right);
+        AddWeighted(scores, second_right);
       }
+    }
+  }
+
+  // A row of ds sums to 0, which cancels the keys' mean in dq. Rounded to 16 bits for a matrix
+  // unit it no longer does, so what rounding took is added too.
+  template <class Rows>
+  JAX_DEVOPS_DEVICE void AddWeighted(Tile& weights, const Rows& rows) {
+    results.Add(weights, rows);
+    if (sizeof(T) == 2 && kFamily != Family::kRdna2 && by_query) {
+      Unmerged();
+      weights.ForEach([](float& weight, int, int) { weight -= float(T(weight)); });
+      results.Add(weights, rows);
     }
   }
 

@@ -189,8 +189,22 @@ JAX_DEVOPS_DEVICE void AddExample(const PlainParams<Grad>& p, int64_t index, int
 }
 
 template <class T>
-JAX_DEVOPS_DEVICE void Backward(const PlainParams<Grad>& p) {
+JAX_DEVOPS_DEVICE void StoreRow(const PlainParams<Grad>& p, int64_t index, int64_t row,
+                                Slice<T>& slice) {
   using C = Compute<T>;
+  const auto& op = p.op;
+  const auto at = op.batch.At(index);
+  void* out = Pick(p.result, op.dq, op.dk, op.dv);
+  const int64_t start = Pick(p.result, at[Grad::kDq], at[Grad::kDk], at[Grad::kDv]) +
+                        row * Pick(p.result, op.dq_row, op.dk_row, op.dv_row);
+  const auto finish = [&](C sum) { return p.result == Result::kDv ? sum : sum * C(op.scale); };
+  if (sizeof(T) == 2 && p.result == Result::kDq && op.dq_dtype == op.dtype)
+    return slice.Store(static_cast<T*>(out) + start, finish);
+  slice.Store(static_cast<C*>(out) + start, finish);
+}
+
+template <class T>
+JAX_DEVOPS_DEVICE void Backward(const PlainParams<Grad>& p) {
   const auto& op = p.op;
   const int64_t task = TaskOfWave(p.grid);
   if (task >= p.tasks) return;
@@ -200,15 +214,9 @@ JAX_DEVOPS_DEVICE void Backward(const PlainParams<Grad>& p) {
   void* out = Pick(p.result, op.dq, op.dk, op.dv);
   const int64_t features = !out ? 0 : dv ? op.value_dim : op.head_dim;
   Slice<T> slice{p.slices.Remainder(task) * kPlainSlice, features};
-  const auto at = op.batch.At(first);
-  const int64_t start = Pick(p.result, at[Grad::kDq], at[Grad::kDk], at[Grad::kDv]) +
-                        row * Pick(p.result, op.dq_row, op.dk_row, op.dv_row);
   for (int64_t member = 0; member < examples; ++member)
     AddExample(Reloaded(p, member), first + member, row, slice);
-  const auto finish = [&](C sum) { return dv ? sum : sum * C(op.scale); };
-  if (sizeof(T) == 2 && dq && op.dq_dtype == op.dtype)
-    return slice.Store(static_cast<T*>(out) + start, finish);
-  slice.Store(static_cast<C*>(out) + start, finish);
+  StoreRow(Reloaded(p, examples), first, row, slice);
 }
 
 }  // namespace

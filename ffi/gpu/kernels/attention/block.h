@@ -81,9 +81,11 @@ struct Shared {
   static_assert(sizeof(Slot) == B.tile * B.row_bytes());
   static_assert(B.shared_bytes() <= MostSharedBytes(kFamily));
 
-  JAX_DEVOPS_DEVICE static Slot& slot(int i) { return DynamicShared<Slot>()[i % B.slots]; }
+  JAX_DEVOPS_DEVICE static Slot& slot(int i) {
+    return reinterpret_cast<Slot*>(DynamicShared<char>() + B.state_bytes())[i % B.slots];
+  }
   JAX_DEVOPS_DEVICE static Owned& owned(int i) {
-    return reinterpret_cast<Owned*>(DynamicShared<Slot>() + B.slots)[i];
+    return reinterpret_cast<Owned*>(&slot(0) + B.slots)[i];
   }
   JAX_DEVOPS_DEVICE static float* statistics() {
     return reinterpret_cast<float*>(&owned(B.resident ? 0 : B.owned));

@@ -22,7 +22,7 @@ inline constexpr int kLeastWidth = 64, kMostWidth = 256;
 // have the same limit; the offsets made of both have 64 bits.
 inline constexpr int kMostRows = 1 << 29;
 
-// Going backward, LDS also holds the addresses that a block seldom needs.
+// Going backward, LDS starts with the addresses that a block seldom needs.
 inline constexpr int kBlockStateBytes = 160;
 
 struct Blocking {
@@ -41,9 +41,10 @@ struct Blocking {
   // LDS holds the slots, the owned rows and, going backward, three statistics for each query.
   constexpr int row_bytes() const { return width * element_bytes + 16; }
   constexpr int statistics() const { return owned == 2 ? Max(rows(), tile) : 0; }
+  constexpr int state_bytes() const { return owned == 2 ? kBlockStateBytes : 0; }
   constexpr int shared_bytes() const {
     return (slots * tile + (resident ? 0 : owned * rows())) * row_bytes() + 12 * statistics() +
-           (owned == 2 ? kBlockStateBytes : 0);
+           state_bytes();
   }
 };
 
