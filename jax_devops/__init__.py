@@ -15,6 +15,7 @@ from jax_devops.ops.round import round
 from jax_devops.ops.cross import cross
 from jax_devops.ops.concat import concat
 from jax_devops.ops.batch_norm import batch_norm
+from jax_devops.ops.rms_norm import rms_norm
 from jax_devops.ops.gemm import gemm
 from jax_devops.ops.conv import conv
 from jax_devops.ops.attention import attention
@@ -45,6 +46,7 @@ __all__ = [
     "leaky_relu",
     "nn",
     "relu",
+    "rms_norm",
     "round",
     "shapes",
     "softmax",
