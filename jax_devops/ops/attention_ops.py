@@ -218,7 +218,8 @@ def _grad_transpose(
     return [*[None] * len(inputs), dout]
 
 
-def _drop_unused_gradients(used: Sequence[bool], eqn: Any) -> tuple[list[bool], Any]:
+def _drop_unused_gradients(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+    eqn = rest[-1]  # Later releases of JAX pass the live operands before it.
     if not any(used):
         return [False] * len(eqn.invars), None
     params = {**eqn.params, "wanted": tuple(compress(eqn.params["wanted"], used))}
