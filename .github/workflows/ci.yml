@@ -10,15 +10,14 @@ permissions:
   contents: read
 
 jobs:
-  make:
+  test:
     runs-on: ubuntu-24.04
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-ci, test-sanitized, test-wheel, test-rocm]
-        compiler: [g++]
         include:
-          - {target: test, compiler: clang++}
+          - {compiler: g++, command: .ci/run}
+          - {compiler: clang++, command: make test}
     env:
       CXX: ${{ matrix.compiler }}
     steps:
@@ -29,9 +28,7 @@ jobs:
           python-version: |
             3.12
             3.11
-      - if: matrix.target == 'test-ci'
-        run: .ci/install-packages
-      - run: make ${{ matrix.target }}
+      - run: ${{ matrix.command }}
 
   wheels:
     if: startsWith(github.ref, 'refs/tags/')

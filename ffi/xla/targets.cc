@@ -98,6 +98,7 @@ void RunOnAscend(Call& call, Frame& frame) {
   try {
     if (!call.IsEmpty()) ascend::Run(op);
   } catch (const ascend::NeedsInfOrNan&) {
+    Require(cpu::Selected<Op>(), "this chip has no Inf or NaN, and the call needs them");
     cpu::Selected<Op>()(op, frame.pool(), {});
   }
 }

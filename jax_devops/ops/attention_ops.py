@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -10,6 +11,8 @@ import jax
 from jax import Array
 from jax.interpreters import partial_eval
 
+from jax_devops.backend.base import XLA
+from jax_devops.backend.choice import Choice
 from jax_devops.core import derivatives
 from jax_devops.core.arrays import sum_axes
 from jax_devops.core.derivatives import Tangent
@@ -187,7 +190,7 @@ def _shared_axes(dout: Array, form: Form, *arrays: Any) -> tuple[int, ...]:
 
 @derivatives.transpose(tangent_op)
 def _tangent_transpose(
-    dout: Array, *operands: Any, form: Form, moving: Sequence[str], **params: Any
+    dout: Array, *operands: Any, form: Form, moving: Sequence[str], backend: Choice
 ) -> list[Tangent]:
     inputs, tangents = operands[: form.input_count], operands[form.input_count :]
     linear = {
@@ -196,16 +199,24 @@ def _tangent_transpose(
     q, k, v = inputs[:3]
     keys = [k, v, *(linear[name] for name in ("k", "v") if name in linear)]
     dq_is_a_sum = bool(_shared_axes(dout, form, linear.get("q", q)))
-    gradients = grad_op(
-        *inputs,
-        dout,
-        form=form,
-        wanted=tuple(linear),
-        summed=_shared_axes(dout, form, *keys) if dout.size != 0 else (),
-        dq_dtype=compute_dtype(q.dtype) if dq_is_a_sum else q.dtype,
-        **params,
-    )
-    found = dict(zip(linear, gradients, strict=True))
+    dq_dtype = compute_dtype(q.dtype) if dq_is_a_sum else q.dtype
+
+    def shared(*arrays: Any) -> tuple[int, ...]:
+        return _shared_axes(dout, form, *arrays) if dout.size != 0 else ()
+
+    def gradients(names: Sequence[str], summed: Sequence[int], backend: Choice) -> dict[str, Array]:
+        options = {"form": form, "summed": summed, "dq_dtype": dq_dtype, "backend": backend}
+        return dict(zip(names, grad_op(*inputs, dout, wanted=names, **options), strict=True))
+
+    found: dict[str, Array] = {}
+    for name in ("k", "v"):
+        # The kernel sums only where both are shared. Few queries' scores take less than its parts.
+        if name in linear and shared(linear[name]) != shared(*keys):
+            queries, features = dout.shape[form.sequence_axis], linear[name].shape[-1]
+            if isinstance(queries - features, int) and queries < features:
+                found |= gradients((name,), shared(linear[name]), replace(backend, named=XLA))
+    if rest := tuple(name for name in linear if name not in found):
+        found |= gradients(rest, shared(*keys), backend)
     return [*[None] * len(inputs), *map(found.get, moving)]
 
 

@@ -20,13 +20,13 @@ def is_highest(check: Checks, precision: Any) -> bool:
         precision = lax.DotAlgorithmPreset.__members__.get(precision, precision)
     if isinstance(precision, (lax.DotAlgorithm, lax.DotAlgorithmPreset)):
         return precision != lax.DotAlgorithmPreset.DEFAULT
-    must = "be None, a lax.Precision or its name, a pair of those, or a dot algorithm"
+    kinds = "None, a lax.Precision or its name, a pair of those, or a dot algorithm"
     pair = precision if isinstance(precision, (tuple, list)) else (precision, precision)
     if not all(isinstance(level, Level) for level in pair):
-        raise check.wrong_kind("precision", must, precision)
+        raise check.wrong_kind("precision", kinds, precision)
     try:
         levels = [lax.Precision(level) for level in pair]
     except ValueError:
         levels = []
-    check.require(len(levels) == 2, "precision", must, repr(precision))
+    check.require(len(levels) == 2, "precision", f"be {kinds}", repr(precision))
     return lax.Precision.HIGHEST in levels

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from jax_devops.core import operands
+from jax_devops.core.compare import largest
 from jax_devops.core.registry import REGISTRY
 from jax_devops.core.samples import Sample, unary
 from jax_devops.ops.attention import attention_sample
 from jax_devops.ops.conv import conv_sample
 from jax_devops.ops.gemm import gemm_sample
 from tests.calls import assert_within
-from tests.table.dtypes import widen
 
 # JAX reports a failed call as a ValueError once an executable has run before.
 RUN_FAILED = (jax.errors.JaxRuntimeError, ValueError)
@@ -71,5 +71,5 @@ def agrees(op, *arrays, epsilons=8, **parameters):
         for backend in ("ascend", "xla")
     )
     assert got.dtype == wanted.dtype
-    assert_within(got, wanted, epsilons * (1 + np.abs(widen(wanted))))
+    assert_within(got, wanted, epsilons * largest(wanted))
     return got

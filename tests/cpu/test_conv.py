@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import jax_devops as jd
+from jax_devops.core.compare import SUM_EPSILONS
+from tests.calls import assert_within
 from tests.cpu import products
 from tests.table.conv import CONV, both, conv
 from tests.table.im2col import pair
@@ -119,10 +121,10 @@ def test_an_extreme_input_reaches_only_its_own_windows(value):
     w = products.exact_normal(1, (filters, shape[1] // parameters.get("groups", 1), 3, 3)) / 8
     x[0, 1, 5, 5] = value
     with np.errstate(invalid="ignore"):
-        expected = conv(x, w, **parameters)
+        expected, sizes = conv(x, w, **parameters), conv(abs(x), abs(w), **parameters)
     run = functools.partial(on_cpu, **parameters)
     for isa, y in products.on_each_isa(run, x.astype(np.float32), w.astype(np.float32)):
-        np.testing.assert_allclose(y, expected, rtol=1e-5, atol=1e-4, err_msg=isa)
+        assert_within(y, expected, SUM_EPSILONS * sizes, note=isa)
 
 
 @pytest.mark.ci

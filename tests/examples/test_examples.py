@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from examples import gpt2, photos, resnet
+from jax_devops.core.compare import mismatch
 from tests.process import python
 
 
@@ -48,7 +49,7 @@ def test_the_fused_resnet_is_the_same_network():
     fused = jax.jit(lambda weights: resnet.fused_logits(resnet.fold_batch_norms(weights), image))(
         weights
     )
-    np.testing.assert_allclose(fused, jax.jit(resnet.plain_logits)(weights, image), atol=1e-4)
+    assert not mismatch(fused, jax.jit(resnet.plain_logits)(weights, image))
 
 
 def test_the_key_value_cache_changes_no_logit():
@@ -58,7 +59,7 @@ def test_the_key_value_cache_changes_no_logit():
     ours = jax.jit(functools.partial(gpt2.step, gpt2.OURS))
     for start, stop in ((0, 7), (7, 8), (8, 9)):
         logits, cache = ours(weights, cache, tokens[start:stop], start)
-    np.testing.assert_allclose(logits, expected, atol=1e-5)
+    assert not mismatch(logits, expected)
 
 
 def test_train_follows_plain_jax_on_four_devices():

@@ -16,16 +16,23 @@ from jax_devops.ops import attention_ops, border, cast, conv, gemm, im2col
 from jax_devops.ops.attention_plain import OPTIONAL, Form
 from jax_devops.ops.epilogue import ACTIVATIONS
 from jax_devops.ops.window import Window
+from tests import cann
 from tests.calls import CALLS
 from tests.plans import kernel_calls
+
+KERNEL_BACKENDS = ("cpu", "hip", "ascend")
 
 
 @functools.cache
 def valid_calls():
     """A KernelCall for each op that has a target, as the Python layer makes it."""
-    with jd.use_backend("cpu"), jax.enable_x64(False):
-        made = [kernel_calls("cpu", call.with_gradients, *call.operands(2)) for call in CALLS]
-    return {call.op: call for calls in reversed(made) for call in reversed(calls)}
+    seen = {}
+    for program in CALLS:
+        backend = next(filter(program.runs_on, KERNEL_BACKENDS))
+        with cann.activate("Ascend910B"), jd.use_backend(backend), jax.enable_x64(False):
+            for call in kernel_calls(backend, program.with_gradients, *program.operands(2)):
+                seen.setdefault(call.op, call)
+    return seen
 
 
 def random_operands(call, rng):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_devops.backend.cpu import CPU
+from jax_devops.backend.plans import list_plans
 from jax_devops.backend.targets import HANDLERS
 from jax_devops.core.compare import mismatch, tolerance
 from tests.devices import LEADERS, on
@@ -118,7 +118,7 @@ def is_right_or_refused(backend, call, rng):
 def passes_the_checks(call):
     """Asks the handlers' own checks, which takes no compilation."""
     try:
-        CPU.plans(call)
+        list_plans(next(name for name in raw.KERNEL_BACKENDS if (name, call.op) in HANDLERS), call)
     except (TypeError, ValueError):
         return False
     return True
@@ -151,13 +151,12 @@ def test_mutated_calls(device, op, count, x64):
         pytest.skip("no such target, or one whose checks the CPU's covers")
     seed = zlib.crc32(f"{device.backend} {op} {count}".encode())
     choices, rng, valid = random.Random(seed), np.random.default_rng(seed), raw.valid_calls()[op]
-    accepted = is_right_or_refused(device.backend, valid, rng)
-    assert accepted or device.backend == "ascend"
+    assert is_right_or_refused(device.backend, valid, rng)
     # Left to chance, nearly every mutant would be refused.
     plausible = filter(passes_the_checks, mutants(choices, valid))
     calls = [*islice(mutants(choices, valid), count // 2), *islice(plausible, count // 2)]
     verdicts = {is_right_or_refused(device.backend, call, rng) for call in calls}
-    assert True in verdicts or device.backend == "ascend"
+    assert True in verdicts
 
 
 def test_a_result_may_not_alias_an_operand_that_is_still_read():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_devops as jd
-from jax_devops.core.compare import tolerance
+from jax_devops.core.compare import mismatch, tolerance
 from tests.devices import DEVICES, on
 
 GPUS = [device for device in DEVICES if device.platform != "cpu"]
@@ -34,7 +34,7 @@ def test_a_command_buffer_replays_our_kernels(device, tmp_path):
     thunks = "".join(file.read_text() for file in tmp_path.glob("*thunk_sequence*.txt"))
     assert "CommandBuffer" in thunks
     for x, result in zip(inputs, results, strict=True):
-        np.testing.assert_allclose(result, layers(x, "xla"), 1e-3, 1e-9)
+        assert not mismatch(result, layers(x, "xla"))
 
 
 def _pattern(shape, dtype):

@@ -79,9 +79,9 @@ def test_each_gpu_of_a_family_runs_its_code(gpu):
     x = X.reshape(8, 125).astype(jax.numpy.bfloat16)
     with amd.activate(gpu):
         assert jd.backends()["hip"]
-        got = np.float32(jd.softmax(jd.gemm(x, x, trans_b=True, backend="hip"), backend="hip"))
+        got = np.asarray(jd.softmax(jd.gemm(x, x, trans_b=True, backend="hip"), backend="hip"))
     want = jd.softmax(jd.gemm(x, x, trans_b=True, backend="xla"), backend="xla")
-    np.testing.assert_allclose(got, np.float32(want), 2**-7)
+    assert_all_close(got, want)
 
 
 def test_the_hint_for_installing_is_the_documented_command():

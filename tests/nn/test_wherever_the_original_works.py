@@ -13,6 +13,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jax_devops as jd
+from tests.calls import assert_all_close
 from tests.strict import strict_modes
 
 pytestmark = pytest.mark.filterwarnings("error:jax_devops")
@@ -23,10 +24,6 @@ MASK = np.tri(4, dtype=bool)
 JAX = jd.nn.dot_product_attention, jax.nn.dot_product_attention
 LINEN = jd.nn.flax_attention, linen.dot_product_attention
 CONV = jd.nn.conv_general_dilated, lax.conv_general_dilated
-
-
-def assert_close(found, expected):
-    np.testing.assert_allclose(found, expected, rtol=2e-5, atol=2e-5, strict=True)
 
 
 def runs_the_original(lacking):
@@ -66,14 +63,14 @@ def test_strict_modes(pair, use):
     x = jnp.asarray(X)
     with strict_modes():
         found = ours(x)
-    jax.tree.map(assert_close, found, original(x))
+    jax.tree.map(assert_all_close, found, original(x))
 
 
 def test_an_eager_convolution_transfers_nothing():
     x, w = jnp.asarray(X), jnp.asarray(W)
     with strict_modes():
         found = jd.nn.conv_general_dilated(x, w, (1, 1), [(-1, 1), (0, 0)])
-    assert_close(found, lax.conv_general_dilated(X[:, :, 1:], W, (1, 1), [(0, 1), (0, 0)]))
+    assert_all_close(found, lax.conv_general_dilated(X[:, :, 1:], W, (1, 1), [(0, 1), (0, 0)]))
 
 
 @pytest.mark.parametrize(
@@ -86,29 +83,29 @@ def test_an_eager_convolution_transfers_nothing():
     ],
 )
 def test_traced_options_stay_on_our_kernels(pair, traced, static):
-    assert_close(*(jax.jit(functools.partial(f, **static))(X, X, X, **traced) for f in pair))
+    assert_all_close(*(jax.jit(functools.partial(f, **static))(X, X, X, **traced) for f in pair))
 
 
 def test_a_traced_scale():
     with runs_the_original("scale"):
-        assert_close(*(jax.jit(attend)(X, X, X, scale=0.3) for attend in JAX))
+        assert_all_close(*(jax.jit(attend)(X, X, X, scale=0.3) for attend in JAX))
 
 
 def test_nested_lists():
-    assert_close(*(attend(*[X.tolist()] * 3, mask=MASK.tolist()) for attend in JAX))
+    assert_all_close(*(attend(*[X.tolist()] * 3, mask=MASK.tolist()) for attend in JAX))
 
 
 def test_a_mask_with_more_examples_than_the_query():
     x, masks = X[:1], np.stack([MASK, MASK.T])[:, None]
     with runs_the_original("more examples"):
-        assert_close(*(attend(x, x, x, mask=masks) for attend in LINEN))
+        assert_all_close(*(attend(x, x, x, mask=masks) for attend in LINEN))
 
 
 def test_a_bias_sharded_along_the_queries():
     mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
     with jax.set_mesh(mesh), runs_the_original("sharded"):
         bias = jax.device_put(np.float32(MASK), P("x"))
-        assert_close(*(jax.jit(attend)(X, X, X, bias) for attend in JAX))
+        assert_all_close(*(jax.jit(attend)(X, X, X, bias) for attend in JAX))
 
 
 @pytest.mark.parametrize(
@@ -128,7 +125,7 @@ def test_symbolic_sizes(pair, use, shape, lacking):
     exporter = export.export(jax.jit(ours), disabled_checks=jd.export_checks())
     with runs_the_original(lacking) if lacking else warnings.catch_warnings():
         exported = exporter(jax.ShapeDtypeStruct(export.symbolic_shape(shape), jnp.float32))
-    assert_close(exported.call(X), original(X))
+    assert_all_close(exported.call(X), original(X))
 
 
 @pytest.mark.parametrize(
@@ -162,4 +159,4 @@ def test_assigned_over_the_original(monkeypatch, modules, name, ours, use):
     for module in modules:
         monkeypatch.setattr(module, name, ours)
     with jd.use_backend("xla"), warnings.catch_warnings(action="ignore"):
-        assert_close(use(ours), expected)
+        assert_all_close(use(ours), expected)

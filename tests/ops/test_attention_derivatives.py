@@ -95,6 +95,20 @@ def test_huge_scores_pick_one_key_in_the_gradient_too(device, queries, head):
     assert not dq.any() and not dk.any()
 
 
+@on(
+    WITH_GRADIENTS,
+    "scales",
+    [((0.01, 0.01, 300, 1000),), ((0.03, 30, 1, 1e-3),)],
+    is_spare_emulator,
+)
+def test_the_gradient_of_the_scores_may_leave_the_range_of_float16(device, scales):
+    operands = normals((8, 16), (512, 16), (512, 16), (8, 16))
+    operands[2][-40:] *= 30  # So that the largest come last.
+    operands = [(scale * x).astype(np.float16) for scale, x in zip(scales, operands, strict=True)]
+    found, exact = gradients(on_device(device), *operands), exact_gradients(*operands)
+    assert not mismatch(found[0], exact[0]) and np.isfinite(found[1]).all()
+
+
 def struct(*shape, dtype="float32"):
     return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
 
@@ -114,6 +128,18 @@ def test_shared_keys_take_no_memory_for_each_example(device, wanted):
 
     x = struct(2048, 128)
     assert planned_bytes(jax.grad(loss, wanted), x, x, x) < 4 * x.size * 4
+
+
+@on(WITH_KERNELS)
+def test_shared_keys_beside_values_of_each_example(device):
+    def attend(q, k, v):
+        return on_device(device)(q[:, None], k, v)[:, 0]
+
+    x, v = struct(512, 128), struct(512, 512, 1)
+    assert planned_bytes(jax.grad(lambda *x: attend(*x).sum(), 1), x, x, v) < 8 * v.size * 4
+    q, k, v, dout = normals((9, 8), (7, 8), (9, 7, 2), (9, 2))
+    dq, dk, dv = exact_gradients(q[:, None], k, v, dout[:, None])
+    assert not mismatch(gradients(attend, q, k, v, dout), (dq[:, 0], dk.sum(0), dv))
 
 
 @on(WITH_KERNELS)

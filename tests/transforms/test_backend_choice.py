@@ -65,6 +65,12 @@ def test_each_platform_has_its_default(platform, expected):
     assert targets(jd.relu, X, platform=platform) == expected
 
 
+@pytest.mark.parametrize(("backend", "platform"), [("hip", "rocm"), ("cuda", "cuda")])
+def test_a_gpu_s_results_pass_a_barrier(backend, platform):
+    traced = jax.jit(lambda x: x.at[1].set(jd.softmax(x[1], backend=backend))).trace(X)
+    assert "optimization_barrier" in traced.lower(lowering_platforms=(platform,)).as_text()
+
+
 def test_a_named_back_end_does_not_run_on_another_platform():
     with pytest.raises(jd.BackendError, match="runs on JAX's cpu platform, not on rocm"):
         targets(lambda x: jd.relu(x, backend="cpu"), X, platform="rocm")

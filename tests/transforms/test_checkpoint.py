@@ -8,6 +8,7 @@ from jax import checkpoint_policies as policies
 from jax.extend.core import subjaxprs
 
 import jax_devops as jd
+from tests.calls import assert_all_close
 
 DOTS, NO_BATCH = policies.dots_saveable, policies.dots_with_no_batch_dims_saveable
 OFFLOAD = policies.offload_dot_with_no_batch_dims("device", "pinned_host")
@@ -66,7 +67,7 @@ def test_how_often_the_forward_kernel_runs(name, function, shape, policy, runs):
         jax.value_and_grad(jax.checkpoint(loss, policy=policy)),
     )
     assert calls(saving) - calls(plain) == runs - 1
-    np.testing.assert_allclose(jax.jit(saving)(x)[1], jax.jit(plain)(x)[1], rtol=1e-5, atol=1e-6)
+    assert_all_close(jax.jit(saving)(x)[1], jax.jit(plain)(x)[1])
 
 
 def test_an_offloaded_product_lies_in_host_memory():

@@ -85,7 +85,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 from tests.calls import CALLS
 events = collections.Counter()
 jax.monitoring.register_event_listener(lambda name, **_: events.update([name.split("/")[-1]]))
-calls = [call for call in CALLS if call.name in ("gemm", "conv", "attention")]
+calls = [call for call in CALLS if call.sample.info.product]
 step = jax.jit(lambda operands: [call.with_gradients(*xs) for call, xs in zip(calls, operands)])
 operands = [call.operands(4) for call in calls]
 step.lower(operands).compile()

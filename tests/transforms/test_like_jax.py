@@ -11,6 +11,7 @@ import pytest
 
 import jax_devops as jd
 from jax_devops.backend.choice import BACKENDS
+from jax_devops.core.compare import mismatch
 from jax_devops.core.registry import REGISTRY
 from tests.strict import strict_modes
 
@@ -43,13 +44,13 @@ def test_scalars(function, value, slope, kind):
         (jax.vmap(lambda _: function(x))(V)[0], jax.linearize(function, x)[1](one)),
     ]
     for pair in found:
-        np.testing.assert_allclose([float(each.sum()) for each in pair], [value, slope], rtol=1e-6)
+        assert not mismatch([each.sum() for each in pair], [value, slope])
 
 
 def test_a_scalar_cotangent_and_second_derivative():
     assert jax.vjp(jd.relu, 2.0)[1](3.0) == (3,)
     assert jax.linear_transpose(lambda x: jd.cast(x, jnp.float32), 1.0)(3.0) == (3,)
-    np.testing.assert_allclose(jax.hessian(jd.celu)(-1.0), np.exp(-1), rtol=1e-6)
+    assert not mismatch(jax.hessian(jd.celu)(-1.0), np.exp(-1))
 
 
 def with_derivatives(sample, arrays, backend):

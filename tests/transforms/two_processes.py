@@ -21,7 +21,7 @@ jax.distributed.initialize(
 )
 
 checked = 0
-for call in (call for call in CALLS if call.name in ("gemm", "conv", "attention")):
+for call in (call for call in CALLS if call.sample.info.product):
     operands = call.operands(8)
     expected = [np.asarray(x) for x in call.expected(*operands)]
     for kind in (AxisType.Auto, AxisType.Explicit):

@@ -109,12 +109,16 @@ static_assert(sizeof(BlockState) <= kBlockStateBytes);
 template <class T, Blocking B, class Sums>
 struct Backward {
   static constexpr bool kTallies = kSame<Sums, Tally<T, B>>;
+  // Whether weights are rounded to T, and whether that has too small a range for them.
+  static constexpr bool kNarrows = sizeof(T) == 2 && kFamily != Family::kRdna2;
+  static constexpr bool kScales = kNarrows && kSame<T, f16>;
   using Tile = Scores<T, B>;
   using Lds = Shared<T, B>;
 
   const BackwardParams& p;
   const Result result;
   Sums& results;
+  float& gain;  // What the wave's weights and results have been multiplied by.
   const OwnedRows<T, B, 0>& first_left;
   const OwnedRows<T, B, 1>& second_left;
   const bool by_query = result == Result::kDq, dv = result == Result::kDv;
@@ -139,7 +143,7 @@ struct Backward {
       return Plane{array, start + int64_t{first_row} * per_row, per_row,
                    by_query ? per_key : per_query};
     };
-    if (ThreadIndex() == 0) {
+    if (ThreadIndex() == UnhoistableZero(first_row)) {
       BlockState& a = state();
       a.progress = progress;
       a.bias = plane(op.bias, at[Op::kBias], op.bias_row, op.bias_column);
@@ -213,17 +217,36 @@ struct Backward {
         Weigh(scores, product);
         if (WritesDbias()) AddToDbias(scores, first, end);
         if (hides) ClearHidden(first);
-        AddWeighted(scores, second_right);
+        AddWeighted(scores, second_right, first);
       }
     }
+  }
+
+  // The gain is a power of two that only falls, as far as the largest finite weight so far needs.
+  JAX_DEVOPS_DEVICE void FitToHalves(Tile& weights, int first) {
+    float largest = 0;
+    weights.ForEachRow([&](const auto& each, int r) {
+      float size = 0;
+      for (const float weight : each) size = MaxNumber(size, Abs(weight));
+      if (size < kInfinity && RowInBlock<T, B>(r, first) < state().extent.rows)
+        largest = MaxNumber(largest, size);
+    });
+    if (WaveAny(largest * gain > 0x1p15f)) {
+      largest = WaveReduce(largest, [](float a, float b) { return MaxNumber(a, b); });
+      const float lower = tile::As<float>(tile::As<int>(0x1p13f / largest) & 0x7f800000);
+      results.ForEach([decay = lower / gain](float& sum, int, int) { sum *= decay; });
+      gain = lower;
+    }
+    weights.ForEach([&](float& weight, int, int) { weight *= gain; });
   }
 
   // A row of ds sums to 0, which cancels the keys' mean in dq. Rounded to 16 bits for a matrix
   // unit it no longer does, so what rounding took is added too.
   template <class Rows>
-  JAX_DEVOPS_DEVICE void AddWeighted(Tile& weights, const Rows& rows) {
+  JAX_DEVOPS_DEVICE void AddWeighted(Tile& weights, const Rows& rows, int first) {
+    if constexpr (kScales) FitToHalves(weights, first);
     results.Add(weights, rows);
-    if (sizeof(T) == 2 && kFamily != Family::kRdna2 && by_query) {
+    if (kNarrows && by_query) {
       Unmerged();
       weights.ForEach([](float& weight, int, int) { weight -= float(T(weight)); });
       results.Add(weights, rows);
@@ -342,12 +365,12 @@ struct Backward {
     const int rows = state().extent.rows, features = state().features;
     Out* out = Global(static_cast<Out*>(state().out));
     const int64_t stride = state().out_row;
-    const float factor = dv ? 1 : p.scale;
+    const float factor = dv ? 1 : p.scale, ungain = kScales ? 1 / gain : 1;
     results.ForEachRow([&](const auto& sums, int r) {
       const int row = wave_tile.row + Tile::Row(r);
       if (row >= rows) return;
       results.Store(sums, out + row * stride, features, p.aligned,
-                    [=](float sum) { return sum * factor; });
+                    [=](float sum) { return sum * ungain * factor; });
     });
   }
 
@@ -403,9 +426,10 @@ JAX_DEVOPS_DEVICE void Differentiate(const BackwardParams& p) {
   if (result != Result::kDv) load(second_left, Pick(result, q, k, k));
 
   Sums<T, B> results{};
+  float gain = 0x1p60f;
   const auto block_now = [&] {
     const Result now = Block::kTallies ? Result::kDq : progress.result;
-    return Block{Reloaded(p, progress.example), now, results, first_left, second_left};
+    return Block{Reloaded(p, progress.example), now, results, gain, first_left, second_left};
   };
   do {
     block_now().AddExample(progress);
