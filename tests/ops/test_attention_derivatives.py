@@ -105,6 +105,7 @@ def test_the_gradient_of_the_scores_may_leave_the_range_of_float16(device, scale
     operands = normals((8, 16), (512, 16), (512, 16), (8, 16))
     operands[2][-40:] *= 30  # So that the largest come last.
     operands = [(scale * x).astype(np.float16) for scale, x in zip(scales, operands, strict=True)]
+    operands = [x * (np.abs(x) >= 2**-14) for x in operands]  # gfx90a drops subnormals.
     found, exact = gradients(on_device(device), *operands), exact_gradients(*operands)
     assert not mismatch(found[0], exact[0]) and np.isfinite(found[1]).all()
 
