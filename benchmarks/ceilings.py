@@ -8,25 +8,23 @@ import platform
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
 from benchmarks.machine import cores
 from jax_devops import _native
+from jax_devops.cli.timing import Contender
 from jax_devops.core.samples import Sample
-
-T = TypeVar("T")
 
 _VECTOR_BYTES = {"avx512": 64, "avx2": 32, "baseline": 16}
 SIZES = [2**power for power in (16, 18, 20, 22, 23, 24, 25, 26, 27, 28)]
-# Each trial lasts 5 to 10 ms, against which starting the threads is nothing.
-_FMA_ROUNDS, _TRIAL_BYTES = 2_500_000, 2**28
+# Each trial lasts 1 to 10 ms, against which waking the threads is little.
+_FMA_ROUNDS, _TRIAL_BYTES = 2_500_000, 2**27
 # A core that is shared with other machines is seldom free, and two at once more seldom still.
-_FMA_TRIALS, _BANDWIDTH_TRIALS = 500, 25
+_FMA_TRIALS, _BANDWIDTH_TRIALS = 500, 100
 
 
 @functools.cache
@@ -44,28 +42,34 @@ def _loops() -> ctypes.CDLL:
     return loops
 
 
-def _best_rate(
-    loop: Callable[..., int], floats: int, threads: int, trials: int, *counts: int
-) -> float:
-    """Runs `loop` on that many threads, each with floats of its own."""
+@functools.cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads)
+
+
+def _trial(loop: Callable[..., int], floats: int, threads: int, *counts: int) -> Callable[[], int]:
+    """Runs `loop` on that many threads, each with floats of its own, and gives the work done."""
     buffers = [np.full(floats + 16, 0.5, np.float32) for _ in range(threads)]
 
     def work(buffer: np.ndarray) -> int:
         cache_line = (buffer.ctypes.data + 63) // 64 * 64
         return loop(ctypes.c_void_p(cache_line), *map(ctypes.c_int64, counts))
 
+    return lambda: sum(_pool(threads).map(work, buffers))
+
+
+def _best_rate(trial: Callable[[], int], count: int) -> float:
     rates = []
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(trials):
-            begin = time.perf_counter()
-            rates.append(sum(pool.map(work, buffers)) / (time.perf_counter() - begin))
+    for _ in range(count):
+        begin = time.perf_counter()
+        rates.append(trial() / (time.perf_counter() - begin))
     return max(rates)
 
 
 @functools.cache
 def flops(threads: int) -> float:
     """In float32, per second."""
-    return _best_rate(_loops().multiply_add, 3, threads, _FMA_TRIALS, _FMA_ROUNDS)
+    return _best_rate(_trial(_loops().multiply_add, 3, threads, _FMA_ROUNDS), _FMA_TRIALS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,26 +80,28 @@ class Bandwidth:
     copy: float
 
 
-def bandwidth(size: int, trials: int = _BANDWIDTH_TRIALS) -> Bandwidth:
-    """At this moment, with `size` bytes in use, spread over all cores."""
+def _memory_trials(size: int) -> dict[str, Callable[[], int]]:
+    """With `size` bytes in use, spread over all cores."""
     size = max(size, SIZES[0])
     floats, rounds = size // 4 // cores(), max(_TRIAL_BYTES * cores() // 2 // size, 1)
-    loops = (_loops().read_floats, _loops().copy_floats)
-    return Bandwidth(*(_best_rate(loop, floats, cores(), trials, floats, rounds) for loop in loops))
+    loops = {"read": _loops().read_floats, "copy": _loops().copy_floats}
+    return {name: _trial(loop, floats, cores(), floats, rounds) for name, loop in loops.items()}
 
 
-def beside(case: Sample, race: Callable[[], T]) -> tuple[T, tuple[float, str]]:
-    """What `race` returns, and the time that the binding ceiling allows, with its name.
+def bandwidth(size: int) -> Bandwidth:
+    trials = _memory_trials(size).values()
+    return Bandwidth(*(_best_rate(trial, _BANDWIDTH_TRIALS) for trial in trials))
 
-    A shared machine's bandwidth drifts, and depends on how much of the case its caches hold. So it
-    is measured for the case's own bytes, just before and just after the race.
+
+def beside(
+    case: Sample, race: Callable[[Sequence[Contender]], dict[str, float]]
+) -> tuple[dict[str, float], tuple[float, str]]:
+    """The times of `race`, and the time that the binding ceiling allows, with its name.
+
+    A shared machine's bandwidth drifts, and depends on how much of the case its caches hold. So a
+    read and a copy of as many bytes take their turns in the race, and the faster counts.
     """
-    mostly_reads = 4 * case.result.size * case.result.dtype.itemsize < case.bytes
-
-    def rate() -> float:
-        rates = bandwidth(case.bytes, _BANDWIDTH_TRIALS // 3)
-        return max(rates.read, rates.copy) if mostly_reads else rates.copy
-
-    before, result, after = rate(), race(), rate()
-    memory = case.bytes / max(before, after)
-    return result, max((case.flops / flops(cores()), "FMA"), (memory, "memory"))
+    trials = _memory_trials(case.bytes)
+    seconds = race([Contender(name, trial) for name, trial in trials.items()])
+    rate = max(trial() / seconds.pop(name) for name, trial in trials.items())
+    return seconds, max((case.flops / flops(cores()), "FMA"), (case.bytes / rate, "memory"))

@@ -42,18 +42,20 @@ class Session:
             if name in self.against and all(map(importlib.util.find_spec, needs))
         }
 
-    def race(self, field: Sequence[Contender], dtype: str = "float32") -> dict[str, float]:
-        """Checks all against the last, then times them."""
+    def race(
+        self, field: Sequence[Contender], dtype: str = "float32", probes: Sequence[Contender] = ()
+    ) -> dict[str, float]:
+        """Checks the field against its last, then times it beside the probes."""
         contenders.verify(field, dtype)
         if "xla" not in self.against:
             field = [contender for contender in field if contender.name != "XLA"]
-        return race(field, self.seconds)
+        return race([*field, *probes], self.seconds)
 
-    def against_peers(self, case: Sample) -> dict[str, float]:
+    def against_peers(self, case: Sample, probes: Sequence[Contender] = ()) -> dict[str, float]:
         field = contenders.ours(case, "cpu", cpu())
         for peer in () if case.backward else self.peers.values():
             field += peer.contenders(case)
-        return self.race(field + contenders.xla(case, cpu()))
+        return self.race(field + contenders.xla(case, cpu()), case.dtype, probes)
 
     def alone(self, *cases: Sample) -> list[float]:
         """Our times, in turns, with XLA only as the judge of the results."""

@@ -42,6 +42,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cross": lambda a, b: torch.linalg.cross(a, b),
     "concat": lambda arrays, axis: torch.cat(arrays, axis),
     "batch_norm": batch_norm,
+    "rms_norm": lambda x, scale, axis: F.rms_norm(x, scale.shape, scale, 1e-6),
     "gemm": lambda a, b, trans_b=False: a @ (b.mT if trans_b else b),
     "conv": conv,
     "attention": attention,

@@ -17,7 +17,7 @@ from jax_devops.core.dtypes import FLOATS, widen
 from jax_devops.core.op import Op
 from jax_devops.core.operands import BATCH, normal
 from jax_devops.core.registry import OpInfo, per_result
-from jax_devops.core.samples import Sample, describe, in_both_widths
+from jax_devops.core.samples import Sample, describe
 from jax_devops.core.signature import Signature, batch_labels, with_label
 
 
@@ -88,5 +88,5 @@ RMS_NORM = OpInfo(
     batched=Sample("rms_norm", x=normal(BATCH, 3, 5), scale=normal(5)),
     small=[_sample(5, 211), _sample(19, 7), _sample(3, 10, 37, axis=1)],
     large=[_sample(300, 4100)],
-    timed_on_cpu=in_both_widths(_sample(512, 2048)),
+    timed_on_cpu=[_sample(512, 2048)],
 )
