@@ -5,7 +5,7 @@ import numpy as np
 
 from jax_devops.core.compare import bound
 from jax_devops.core.dtypes import compute_dtype
-from tests.table.dtypes import HALVES, is_inexact, widen
+from tests.table.dtypes import is_inexact, widen
 
 
 class Expected:
@@ -21,16 +21,15 @@ class Expected:
         self.signed_zeros = op.keeps_sign_of_zero
         self.bound = 0.0
         if op.slack and is_inexact(self.dtype):
-            rounding, slack, narrow_slack = np.abs(self.value) / 2, evaluate(op.slack), 0
-            if self.dtype.name in HALVES:
-                narrow_slack = rounding + (evaluate(op.narrow_slack) if op.narrow_slack else 0)
-            else:
-                slack = slack + rounding
+            narrow_slack = evaluate(op.narrow_slack) if op.narrow_slack else 0
+            # Scaled before it is added: near float64's largest value the sum would be infinite.
+            rounding = float(jnp.finfo(self.dtype).eps) * np.abs(self.value) / 2
             underflow = (
                 jnp.finfo(self.dtype).smallest_subnormal,
                 jnp.finfo(compute_dtype(self.dtype)).tiny,
             )
-            self.bound = bound(self.dtype, slack, narrow_slack) + sum(map(float, underflow))
+            self.bound = bound(self.dtype, evaluate(op.slack), narrow_slack) + rounding
+            self.bound += sum(map(float, underflow))
 
     def mismatch(self, result):
         """Says what is wrong with `result`, or returns None."""
