@@ -5,7 +5,7 @@ import numpy as np
 
 from jax_devops.core.compare import bound
 from jax_devops.core.dtypes import compute_dtype
-from tests.table.dtypes import is_inexact, widen
+from tests.table.dtypes import HALVES, eps, is_inexact, widen
 
 
 class Expected:
@@ -21,9 +21,10 @@ class Expected:
         self.signed_zeros = op.keeps_sign_of_zero
         self.bound = 0.0
         if op.slack and is_inexact(self.dtype):
-            narrow_slack = evaluate(op.narrow_slack) if op.narrow_slack else 0
+            narrows = op.narrow_slack and self.dtype.name in HALVES
+            narrow_slack = evaluate(op.narrow_slack) if narrows else 0
             # Scaled before it is added: near float64's largest value the sum would be infinite.
-            rounding = float(jnp.finfo(self.dtype).eps) * np.abs(self.value) / 2
+            rounding = eps(self.dtype) * np.abs(self.value) / 2
             underflow = (
                 jnp.finfo(self.dtype).smallest_subnormal,
                 jnp.finfo(compute_dtype(self.dtype)).tiny,
