@@ -10,9 +10,16 @@ struct WindowAxis {
   int64_t input, output, kernel, stride, dilation, pad;
 };
 
-// Attributes: stride [2], dilation [2], padding [top, bottom, left, right], each below 2^31.
+// An axis that the images lack.
+inline constexpr WindowAxis kUnitAxis{1, 1, 1, 1, 1, 0};
+
+// A window over [W], [H, W] or [D, H, W]. Outputs and kernels are at least 1.
+// Attributes: stride [rank], dilation [rank], and padding [2 * rank], which is before and after
+// each axis in turn. Each value is below 2^31.
 struct Window {
-  WindowAxis h, w;  // Outputs and kernels are at least 1.
+  WindowAxis h, w;           // With rank 1, h is kUnitAxis.
+  WindowAxis d = kUnitAxis;  // Unless the rank is 3.
+  int rank = 2;
 };
 
 }  // namespace jax_devops::ops

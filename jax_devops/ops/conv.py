@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -36,7 +36,7 @@ from jax_devops.core.samples import Sample, describe, in_bfloat16
 from jax_devops.core.signature import Labels, Signature, batch_labels, with_label
 from jax_devops.ops import epilogue
 from jax_devops.ops.precision import Precision, is_highest
-from jax_devops.ops.window import Layout, Padding, Pair, Window, check_window
+from jax_devops.ops.window import Layout, Padding, Sizes, Window, check_window
 
 
 class Geometry(NamedTuple):
@@ -288,9 +288,9 @@ def conv(
     w: ArrayLike,
     bias: ArrayLike | None = None,
     *,
-    stride: Pair = 1,
+    stride: Sizes = 1,
     padding: Padding = 0,
-    dilation: Pair = 1,
+    dilation: Sizes = 1,
     groups: int = 1,
     layout: Layout = "NCHW",
     residual: ArrayLike | None = None,
@@ -323,7 +323,7 @@ def conv(
     addends = dict(zip(given, rest, strict=True))
     check.rank("x", x, 3, 4)
     check.rank("w", w, 4)
-    channels_last = check.one_of("layout", layout, get_args(Layout)) == "NHWC"
+    channels_last = check.one_of("layout", layout, ("NCHW", "NHWC")) == "NHWC"
     if channels_last:
         image, channels, kernel, per_group, filters = (
             x.shape[-3:-1],

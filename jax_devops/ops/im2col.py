@@ -22,7 +22,7 @@ from jax_devops.core.operands import BATCH, normal
 from jax_devops.core.registry import OpInfo, per_result
 from jax_devops.core.samples import Sample, describe, in_both_widths
 from jax_devops.core.signature import Signature, batch_labels
-from jax_devops.ops.window import Padding, Pair, Window, check_window
+from jax_devops.ops.window import Padding, Sizes, Window, check_window
 
 # Both primitives take the same parameters: image (H, W), kernel_size and window.
 
@@ -92,11 +92,11 @@ def _col2im_transpose(ct: Array, _columns: Any, **params: Any) -> list[Tangent]:
 
 def im2col(
     x: ArrayLike,
-    kernel_size: Pair,
+    kernel_size: Sizes,
     *,
-    stride: Pair = 1,
+    stride: Sizes = 1,
     padding: Padding = 0,
-    dilation: Pair = 1,
+    dilation: Sizes = 1,
     backend: BackendName | None = None,
 ) -> Array:
     """Copies each window of `[N, C, H, W]` into a column of `[N, C * kh * kw, oh * ow]`.
@@ -120,12 +120,12 @@ def im2col(
 
 def col2im(
     columns: ArrayLike,
-    output_size: Pair,
-    kernel_size: Pair,
+    output_size: Sizes,
+    kernel_size: Sizes,
     *,
-    stride: Pair = 1,
+    stride: Sizes = 1,
     padding: Padding = 0,
-    dilation: Pair = 1,
+    dilation: Sizes = 1,
     backend: BackendName | None = None,
 ) -> Array:
     """The transpose of `im2col`: adds float `[N, C * kh * kw, oh * ow]` into `[N, C, H, W]`.

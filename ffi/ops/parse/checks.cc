@@ -1,5 +1,7 @@
 #include "ops/parse/checks.h"
 
+#include <algorithm>
+
 namespace jax_devops::ops {
 namespace {
 
@@ -20,6 +22,11 @@ WindowAxis MakeAxis(int64_t input, int64_t kernel, int64_t stride, int64_t dilat
   const int64_t padded = input + pads[0] + pads[1], span = dilation * (kernel - 1) + 1;
   Require(span <= padded, "the window spans ", span, " but the padded input only ", padded);
   return {input, (padded - span) / stride + 1, kernel, stride, dilation, pads[0]};
+}
+
+void RequireEnding(const Buffer& buffer, Shape last) {
+  Require(buffer.shape.size() >= last.size() && buffer.last(static_cast<int>(last.size())) == last,
+          "the shape of ", buffer.name, " must end in ", last, ", got ", buffer.shape);
 }
 
 }  // namespace
@@ -44,9 +51,7 @@ void RequireLike(const Buffer& buffer, const Buffer& model) {
 }
 
 void RequireLast(const Buffer& buffer, std::initializer_list<int64_t> sizes) {
-  const Shape last(sizes.begin(), sizes.size());
-  Require(buffer.shape.size() >= last.size() && buffer.last(static_cast<int>(last.size())) == last,
-          "the shape of ", buffer.name, " must end in ", last, ", got ", buffer.shape);
+  RequireEnding(buffer, Shape(sizes.begin(), sizes.size()));
 }
 
 int64_t BroadcastStride(const Buffer& buffer, int axis, int64_t size) {
@@ -57,11 +62,40 @@ int64_t BroadcastStride(const Buffer& buffer, int axis, int64_t size) {
 
 Activation ParseActivation(Call& call) { return call.Enum("activation", Activation::kGelu); }
 
-Window ParseWindow(Call& call, int64_t height, int64_t width, int64_t kernel_h, int64_t kernel_w) {
-  const Shape stride = call.Ints("stride", 2), dilation = call.Ints("dilation", 2);
-  const Shape padding = call.Ints("padding", 4);
-  return {MakeAxis(height, kernel_h, stride[0], dilation[0], padding.first(2)),
-          MakeAxis(width, kernel_w, stride[1], dilation[1], padding.last(2))};
+int WindowRank(const Call& call) {
+  for (const Attribute& attribute : call.attributes) {
+    const auto* values = std::get_if<std::span<const int64_t>>(&attribute.value);
+    if (attribute.name != "stride" || !values) continue;
+    Require(values->size() >= 1 && values->size() <= 3,
+            "attribute stride must hold 1 to 3 values, got ", Shape(*values));
+    return static_cast<int>(values->size());
+  }
+  return 2;  // ParseWindow then says what is wrong with the attribute.
+}
+
+Window ParseWindow(Call& call, Shape image, Shape kernel) {
+  const size_t rank = image.size();
+  const Shape stride = call.Ints("stride", rank), dilation = call.Ints("dilation", rank);
+  const Shape padding = call.Ints("padding", 2 * rank);
+  WindowAxis axes[] = {kUnitAxis, kUnitAxis, kUnitAxis};
+  for (size_t i = 0; i < rank; ++i) {
+    axes[3 - rank + i] =
+        MakeAxis(image[i], kernel[i], stride[i], dilation[i], padding.subspan(2 * i, 2));
+  }
+  return {.h = axes[1], .w = axes[2], .d = axes[0], .rank = static_cast<int>(rank)};
+}
+
+Shape SpatialSizes(const Buffer& images, int rank, bool channels_last) {
+  return images.last(rank + channels_last).first(rank);
+}
+
+void RequireOutputs(const Buffer& y, int64_t images, int64_t channels, const Window& window,
+                    bool channels_last) {
+  const int64_t outputs[] = {window.d.output, window.h.output, window.w.output};
+  int64_t sizes[5] = {images, channels};
+  std::copy_n(outputs + 3 - window.rank, window.rank, sizes + (channels_last ? 1 : 2));
+  if (channels_last) sizes[window.rank + 1] = channels;
+  RequireEnding(y, Shape(sizes).first(window.rank + 2));
 }
 
 }  // namespace jax_devops::ops

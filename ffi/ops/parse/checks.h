@@ -22,6 +22,15 @@ void RequireLast(const Buffer& buffer, std::initializer_list<int64_t> sizes);
 int64_t BroadcastStride(const Buffer& buffer, int axis, int64_t size);
 
 Activation ParseActivation(Call& call);
-Window ParseWindow(Call& call, int64_t height, int64_t width, int64_t kernel_h, int64_t kernel_w);
+
+// How many spatial axes the call's window has: as many as its attribute `stride` has values.
+int WindowRank(const Call& call);
+// `image` and `kernel` hold a size for each spatial axis.
+Window ParseWindow(Call& call, Shape image, Shape kernel);
+// The sizes of the `rank` spatial axes that end `images`, or that come before its channels.
+Shape SpatialSizes(const Buffer& images, int rank, bool channels_last);
+// Checks that `y` ends in [images, channels, outputs...], or [images, outputs..., channels].
+void RequireOutputs(const Buffer& y, int64_t images, int64_t channels, const Window& window,
+                    bool channels_last);
 
 }  // namespace jax_devops::ops

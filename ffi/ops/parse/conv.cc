@@ -18,13 +18,9 @@ void ParseShape(Call& call, const Buffer& x, const Buffer& w, const Buffer& y, C
           channels, " channels and ", filters, " filters, got ", groups);
   Require(w.dim(last ? -2 : -3) == channels / groups, w.name, " must have ", channels / groups,
           " channels per group, got shape ", w.shape);
-  const Window window = last ? ParseWindow(call, x.dim(-3), x.dim(-2), w.dim(-4), w.dim(-3))
-                             : ParseWindow(call, x.dim(-2), x.dim(-1), w.dim(-2), w.dim(-1));
-  if (last) {
-    RequireLast(y, {images, window.h.output, window.w.output, filters});
-  } else {
-    RequireLast(y, {images, filters, window.h.output, window.w.output});
-  }
+  const Window window =
+      ParseWindow(call, SpatialSizes(x, 2, last), w.last(last ? 4 : 2).first(2));
+  RequireOutputs(y, images, filters, window, last);
   op = {.dtype = x.dtype,
         .images = images,
         .channels = channels,

@@ -7,7 +7,7 @@ namespace {
 void ParseShape(Call& call, const Buffer& x, const Buffer& columns, ColumnsShape& op) {
   RequireDtype(columns, x.dtype);
   const Shape kernel = call.Ints("kernel_size", 2);
-  const Window window = ParseWindow(call, x.dim(-2), x.dim(-1), kernel[0], kernel[1]);
+  const Window window = ParseWindow(call, x.last(2), kernel);
   const int64_t rows[] = {x.dim(-3), kernel[0], kernel[1]};
   const int64_t positions[] = {window.h.output, window.w.output};
   RequireLast(columns, {Shape(rows).count(), Shape(positions).count()});
