@@ -31,7 +31,7 @@ void ConvolvePointwise(const Convolution& conv, const Pool& pool) {
 }
 
 bool SuitsPointwise(const Convolution& conv) {
-  const auto& [h, w] = conv.window;
+  const ops::WindowAxis &h = conv.window.h, &w = conv.window.w;
   return conv.groups == 1 && IsPointwise(h) && IsPointwise(w) &&
          conv.y.row == w.output * conv.y.column && (conv.y.channel == 1 || conv.y.column == 1) &&
          (conv.w.filter == 1 || conv.w.channel == 1);

@@ -31,7 +31,7 @@ Phase PhaseOf(const ops::WindowAxis& axis, int64_t start) {
 
 // x of `forward` is the result, and its y the operand.
 void InputGrad(const Convolution& forward, const Pool& pool, const Planner& planner) {
-  const auto& [h, w] = forward.window;
+  const ops::WindowAxis &h = forward.window.h, &w = forward.window.w;
   const Images& dx = forward.x;
   const Weights& weights = forward.w;
   const int64_t rows = Min(h.stride, h.input), columns = Min(w.stride, w.input);

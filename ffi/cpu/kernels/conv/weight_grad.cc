@@ -49,7 +49,7 @@ constexpr int kGroupVectors = 4;
 template <class F>
 void SumGroups(const Convolution& conv, const Boxes& boxes, Span slice, Span groups) {
   constexpr int kWidth = kGroupVectors * kLanes<F>;
-  const auto& [h, w] = conv.window;
+  const ops::WindowAxis &h = conv.window.h, &w = conv.window.w;
   const ops::Window same{{h.output, h.output, 1, 1, 1, 0}, {w.output, w.output, 1, 1, 1, 0}};
   const Scratch<F> sums(conv.taps() * kWidth);
   const Scratch<int64_t> pixels(boxes.size);

@@ -13,7 +13,7 @@ struct WindowSum {
 
 template <class T>
 WindowSum SumWindowOf(const Convolution& conv, Pixel at, int64_t filter) {
-  const auto& [h, w] = conv.window;
+  const ops::WindowAxis &h = conv.window.h, &w = conv.window.w;
   WindowSum sum;
   for (int64_t tap = 0; tap < 9; ++tap) {
     const int64_t i = at.row + tap / 3 - h.pad, j = at.column + tap % 3 - w.pad;

@@ -32,7 +32,7 @@ Correlation Describe(const ops::ConvShape& op, Tensor x, Tensor w, Tensor y) {
     tensor[kX].size = width;
     tensor[kChannel].size = channels / op.groups;
   };
-  const auto& [down, across] = op.window;
+  const ops::WindowAxis &down = op.window.h, &across = op.window.w;
   set_sizes(x, op.images, down.input, across.input, op.channels);
   set_sizes(w, op.filters / op.groups, down.kernel, across.kernel, op.channels);
   set_sizes(y, op.images, down.output, across.output, op.filters);
@@ -115,7 +115,7 @@ void InputGrad(const ops::ConvInputGrad& op, const Stream& stream) {
   Correlation whole = Describe(op, array(op.dx, op.kDx), array(op.w, op.kW), array(op.dy, op.kDy));
   std::swap(whole.x, whole.y);
   std::swap(whole.w[kOuter], whole.w[kChannel]);
-  const auto& [h, w] = op.window;
+  const ops::WindowAxis &h = op.window.h, &w = op.window.w;
   const std::vector<Phase> rows = Phases(h), columns = Phases(w);
   if (std::ssize(rows) < Min(h.stride, h.input) || std::ssize(columns) < Min(w.stride, w.input)) {
     Zero(stream, op.dx,
