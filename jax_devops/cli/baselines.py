@@ -15,6 +15,8 @@ _ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
     None: lambda x: x,
     "relu": jax.nn.relu,
     "gelu": jax.nn.gelu,
+    "silu": jax.nn.silu,
+    "gelu_exact": lambda x: jax.nn.gelu(x, approximate=False),
 }
 
 

@@ -15,22 +15,26 @@ from jax_devops.core.derivatives import Tangent
 from jax_devops.core.dtypes import widen
 from jax_devops.core.op import Op
 
-Activation = Literal["relu", "gelu"]
+Activation = Literal["relu", "gelu", "silu", "gelu_exact"]
 # The index of each is its value in the FFI attribute.
 ACTIVATIONS = (None, *get_args(Activation))
-# Beyond this, gelu is 0 or x even in float64. Its formula would give NaN where float16 overflowed.
-_GELU_FLAT = 30
+# Beyond this, every slope is 0 or 1 even in float64, and its formula could give 0 * infinity.
+_FLAT_BEYOND = 800
+
+# Each smooth activation is z * gate(z). These forms do not cancel in the tails, as tanh and erf do.
+_GATES: dict[str, Callable[[Array], Array]] = {
+    "gelu": lambda z: lax.logistic(math.sqrt(8 / math.pi) * (z + 0.044715 * z**3)),
+    "silu": lax.logistic,
+    "gelu_exact": lambda z: 0.5 * lax.erfc(-math.sqrt(0.5) * z),
+}
 
 
 def activate(z: Array, activation: str | None) -> Array:
+    if activation is None:
+        return z
     if activation == "relu":
         return jnp.where(z < 0, 0, z)
-    return jax.nn.gelu(z) if activation == "gelu" else z
-
-
-def _gelu(z: Array) -> Array:
-    """jax.nn.gelu without its tanh, whose error near 1 the derivatives would magnify."""
-    return z * lax.logistic(math.sqrt(8 / math.pi) * (z + 0.044715 * z**3))
+    return z * _GATES[activation](jnp.clip(z, -_FLAT_BEYOND, _FLAT_BEYOND))
 
 
 def define_jvp(op: Op, before_activation: Callable[..., Tangent]) -> None:
@@ -45,12 +49,12 @@ def define_jvp(op: Op, before_activation: Callable[..., Tangent]) -> None:
         **params: Any,
     ) -> tuple[Array, Tangent]:
         dz = before_activation(operands, tangents, **derivatives.for_siblings(params))
-        if activation == "gelu" and dz is not None:
+        if activation in _GATES and dz is not None:
             # Its slope does not follow from its result, so it is left out of the kernel.
             z = op(*operands, activation=None, **params)
-            near = jnp.clip(widen(z), -_GELU_FLAT, _GELU_FLAT)
-            y, slope = jax.jvp(_gelu, (near,), (jnp.ones_like(near),))
-            return jnp.where(z > _GELU_FLAT, z, y.astype(z.dtype)), widen(dz) * slope
+            near = jnp.clip(widen(z), -_FLAT_BEYOND, _FLAT_BEYOND)
+            y, slope = jax.jvp(lambda x: activate(x, activation), (near,), (jnp.ones_like(near),))
+            return jnp.where(z > _FLAT_BEYOND, z, y.astype(z.dtype)), widen(dz) * slope
         y = op(*operands, activation=activation, **params)
         return y, jnp.where(y > 0, widen(dz), 0) if activation and dz is not None else dz
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 from hypothesis import strategies as st
+from scipy import special
 
 from jax_devops.core.operands import normal, uniform
 from jax_devops.core.samples import Sample
@@ -19,7 +20,21 @@ def gelu(x):
     return 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
 
 
-ACTIVATIONS = {None: lambda x: x, "relu": relu, "gelu": gelu}
+def silu(x):
+    return x * special.expit(x)
+
+
+def gelu_exact(x):
+    return x * special.ndtr(x)
+
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": relu,
+    "gelu": gelu,
+    "silu": silu,
+    "gelu_exact": gelu_exact,
+}
 
 
 def leaky_relu(x, alpha=0.01):

@@ -27,4 +27,4 @@ def broadcastable(draw, shape):
     return tuple(1 if draw(st.booleans()) else size for size in kept)
 
 
-activations = st.sampled_from([None, "relu", "gelu"])
+activations = st.sampled_from([None, "relu", "gelu", "silu", "gelu_exact"])

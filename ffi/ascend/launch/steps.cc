@@ -3,6 +3,8 @@
 #include <bit>
 #include <cmath>
 
+#include "core/error.h"
+
 namespace jax_devops::ascend {
 namespace {
 
@@ -127,6 +129,9 @@ void StoreActivated(Queue& queue, const Array& out, const Array& y, ops::Activat
       return activate([&](const Array& result) { queue.Call(acl::kRelu, y, result); });
     case ops::Activation::kGelu:
       return activate([&](const Array& result) { queue.Call(acl::kGeluV2, y, kTanhForm, result); });
+    case ops::Activation::kSilu:
+    case ops::Activation::kGeluExact:
+      throw InvalidArgument("activation must be none, relu or gelu on Ascend");
   }
 }
 

@@ -60,7 +60,7 @@ int64_t BroadcastStride(const Buffer& buffer, int axis, int64_t size) {
   return buffer.dim(axis) == 1 ? 0 : buffer.after(axis).count();
 }
 
-Activation ParseActivation(Call& call) { return call.Enum("activation", Activation::kGelu); }
+Activation ParseActivation(Call& call) { return call.Enum("activation", Activation::kGeluExact); }
 
 int WindowRank(const Call& call) {
   for (const Attribute& attribute : call.attributes) {

@@ -2,14 +2,9 @@
 #pragma once
 
 #include "cpu/kernels/gemm/matrix.h"
+#include "cpu/kernels/simd/activation.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
-
-// Out of line, since a copy for each register of each kernel would dwarf the kernels.
-template <class V>
-[[gnu::noinline]] void GeluInPlace(V* values, int count) {
-  for (int i = 0; i < count; ++i) values[i] = Gelu(values[i]);
-}
 
 // Vector v of a row. Two vectors of bfloat16 widen and narrow with no shuffle if they are unzipped:
 // the first holds the even elements, and the second the odd.
@@ -79,12 +74,14 @@ JAX_DEVOPS_SIMD void Emit(Vec<T> (&tile)[R][V], const Output& output, int64_t i,
         JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) tile[r][v] = Relu(tile[r][v]);
       }
       break;
-    case ops::Activation::kGelu: {
+    case ops::Activation::kGelu:
+    case ops::Activation::kSilu:
+    case ops::Activation::kGeluExact: {
       Vec<T> spilled[R * V];
       JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
         JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) spilled[r * V + v] = tile[r][v];
       }
-      GeluInPlace(spilled, R * V);
+      ActivateInPlace(output.activation, spilled, R * V);
       JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
         JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) tile[r][v] = spilled[r * V + v];
       }

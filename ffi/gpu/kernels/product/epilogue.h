@@ -3,8 +3,8 @@
 // once and not once per register.
 #pragma once
 
+#include "gpu/device/activation.h"
 #include "gpu/kernels/product/main_loop.h"
-#include "ops/activation.h"
 
 namespace jax_devops::gpu::product {
 
@@ -25,17 +25,7 @@ JAX_DEVOPS_DEVICE void AddScaled(Pack<Compute<T>, N>& values, Compute<T> scale, 
 template <class T, int N>
 JAX_DEVOPS_DEVICE void ActivateAndStore(T* to, Pack<Compute<T>, N> values,
                                         ops::Activation activation) {
-  switch (activation) {
-    case ops::Activation::kNone:
-      break;
-    case ops::Activation::kGelu:
-#pragma unroll
-      for (auto& value : values.of) value = Gelu(value);
-      break;
-    case ops::Activation::kRelu:
-#pragma unroll
-      for (auto& value : values.of) value = Relu(value);
-  }
+  values = Activate(activation, values);
   Pack<T, N> results;
 #pragma unroll
   for (int i = 0; i < N; ++i) results[i] = T(values[i]);
