@@ -123,7 +123,7 @@ int64_t ImageCount(const ops::ColumnsShape& op) {
 }
 
 int64_t ColumnCount(const ops::ColumnsShape& op) {
-  const auto& [h, w] = op.window;
+  const auto &h = op.window.h, &w = op.window.w;
   return op.images * op.channels * h.kernel * w.kernel * h.output * w.output;
 }
 
@@ -192,7 +192,7 @@ void Run(const ops::Gemm& host) {
 
 void Run(const ops::Conv& host) {
   ops::Conv op = host;
-  const auto& [h, w] = op.window;
+  const auto &h = op.window.h, &w = op.window.w;
   const int64_t weights = op.filters * (op.channels / op.groups) * h.kernel * w.kernel;
   const int64_t outputs = op.images * op.filters * h.output * w.output;
   Stage stage;

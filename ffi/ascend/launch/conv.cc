@@ -25,7 +25,7 @@ Array WeightsOf(const ops::Conv& op, int64_t offset) {
 }  // namespace
 
 void Launch(const ops::Conv& op, Queue& queue) {
-  const auto& [h, w] = op.window;
+  const auto &h = op.window.h, &w = op.window.w;
   const PlainWindow window = Simplify(op.window);
   // CANN adds the bias, then rounds to the operands' dtype. Only relu can follow that without harm.
   const bool rounds_once = !op.residual && ops::IsExact(op.activation);

@@ -12,7 +12,7 @@ Array ImagesAt(const void* data, const ops::ColumnsShape& op) {
 }
 
 Array ColumnsAt(const void* data, const ops::ColumnsShape& op) {
-  const auto& [h, w] = op.window;
+  const auto &h = op.window.h, &w = op.window.w;
   return Array::Dense(data, op.dtype,
                       {op.images, op.channels * h.kernel * w.kernel, h.output * w.output});
 }
@@ -21,7 +21,7 @@ Array ColumnsAt(const void* data, const ops::ColumnsShape& op) {
 // body(pixels, rows) with what the tap reads and writes, both as [N, C, oh, ow].
 template <class Body>
 void ForEachTap(const ops::Window& window, const Array& padded, const Array& columns, Body body) {
-  const auto& [h, w] = window;
+  const auto &h = window.h, &w = window.w;
   const Dims dims = {padded.dim(0), padded.dim(1), h.output, w.output};
   const Dims& by = padded.strides;
   const int64_t places = h.output * w.output, taps = h.kernel * w.kernel;

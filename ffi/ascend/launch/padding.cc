@@ -26,7 +26,7 @@ int64_t FullSize(const ops::WindowAxis& axis) {
 }  // namespace
 
 PlainWindow Simplify(const ops::Window& window) {
-  const auto& [h, w] = window;
+  const auto &h = window.h, &w = window.w;
   const bool plain = IsSymmetric(h) && IsSymmetric(w);
   return {plain ? Dims{h.input, w.input} : Dims{FullSize(h), FullSize(w)},
           {h.kernel, w.kernel},

@@ -11,7 +11,7 @@ template <class W, int N, class Index, bool kApart>
 JAX_DEVOPS_DEVICE void Im2col(const Im2colParams& p) {
   int64_t plane = BlockIndex(p.grid) * kColumnsThreads + ThreadIndex();
   if (plane >= p.threads) return;
-  const auto [h, w] = p.window;
+  const ops::WindowAxis h = p.window.h, w = p.window.w;
   const int64_t position = p.packs.Peel(plane) * (kApart ? 1 : N),
                 first_tap = p.tap_runs.Peel(plane) * p.taps;
   const int64_t kernel_size = h.kernel * w.kernel, positions = h.output * w.output;

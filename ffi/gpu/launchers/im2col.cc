@@ -61,7 +61,7 @@ Col2imParams::Axis Prepare(const ops::WindowAxis& axis) {
 }  // namespace
 
 void Run(const ops::Im2col& op, const Stream& stream) {
-  const auto& [h, w] = op.window;
+  const auto &h = op.window.h, &w = op.window.w;
   const int pack_size = PackSize(op);
   const int bytes = SizeOf(op.dtype);
   const int64_t positions = h.output * w.output;
@@ -91,7 +91,7 @@ void Run(const ops::Im2col& op, const Stream& stream) {
 }
 
 void Run(const ops::Col2im& op, const Stream& stream) {
-  const auto& [h, w] = op.window;
+  const auto &h = op.window.h, &w = op.window.w;
   const int64_t planes = op.images * op.channels,
                 threads = CeilDiv(planes, kCol2imPlanes) * h.input * w.input;
   Launch(stream, {"im2col", "col2im_" + Suffix(op.dtype)},
