@@ -15,7 +15,6 @@ from jax_devops.core.samples import Sample
 OURS = "ours"
 # For each operand, and "result", that a contender wants in another layout: its order of axes.
 Layout = Mapping[str, tuple[int, ...]]
-_CHANNELS_LAST = dict.fromkeys(("x", "residual", "result"), (0, 2, 3, 1)) | {"w": (2, 3, 1, 0)}
 _ROWS_FIRST = dict.fromkeys(("q", "k", "v", "result"), (0, 2, 1, 3))
 # A peer need only compute the same function. PyTorch's longest softmax is off by 2e-4.
 _PEER_TOLERANCE = 1e-3
@@ -73,9 +72,13 @@ def _in_each_layout(
     name: str, case: Sample, run: Callable[..., Any], device: Any
 ) -> list[Contender]:
     contenders = [_contender(name, case, run, device)]
-    if case.op == "conv" and "layout" not in case.params:
-        run_last = functools.partial(run, layout="NHWC")
-        contenders.append(_contender(name, case, run_last, device, _CHANNELS_LAST))
+    layout = case.params.get("layout", "NCHW")
+    if case.op in ("conv", "conv_transpose") and layout.startswith("NC"):
+        spatial = range(2, len(layout))
+        orders = dict.fromkeys(("x", "residual", "result"), (0, *spatial, 1))
+        orders["w"] = (*spatial, 1, 0)
+        run_last = functools.partial(run, layout=f"N{layout[2:]}C")
+        contenders.append(_contender(name, case, run_last, device, orders))
     return contenders
 
 
@@ -88,7 +91,8 @@ def xla(case: Sample, device: Any) -> list[Contender]:
     if case.op in baselines.BASELINES:
         run = functools.partial(case.call, baselines.BASELINES[case.op])
         contenders += _in_each_layout("XLA", case, run, device)
-    if not contenders or case.op == "im2col":  # Its slices can beat JAX's convolution.
+    # Their slices can beat JAX's convolution and its reduce_window.
+    if not contenders or case.op in ("im2col", "max_pool", "avg_pool"):
         contenders += ours(case, "xla", device, "XLA")
     return contenders
 
@@ -96,6 +100,8 @@ def xla(case: Sample, device: Any) -> list[Contender]:
 def cudnn(case: Sample, device: Any) -> list[Contender]:
     """Its fused attention, if it has one for this case and GPU."""
     if case.op != "attention" or case.dtype not in ("float16", "bfloat16"):
+        return []
+    if case.params.keys() - {"causal", "grouped"}:
         return []
     run = functools.partial(case.call, baselines.cudnn_attention)
     contender = _contender("cuDNN", case, run, device, _ROWS_FIRST)

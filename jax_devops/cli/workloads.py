@@ -13,12 +13,13 @@ _OPS = REGISTRY.values()
 SMALL = [case.using(dtype=d) for op in _OPS for case in op.small for d in op.dtypes.names]
 LARGE = [case.using(dtype=d) for op in _OPS for case in op.large for d in FLOATS.names]
 
-# The CPU's headline figure is the geometric mean of these ops' rows. A new op does not join them,
-# so that releases can be compared.
-_HEADLINE = ("conv", "attention", "gemm", "im2col", "softmax", "relu", "celu", "round", "cross")
-HEADLINE = [case for name in _HEADLINE for case in REGISTRY[name].timed_on_cpu]
-OTHER_OPS = [case for op in _OPS if op.name not in _HEADLINE for case in op.timed_on_cpu]
-CPU = HEADLINE + OTHER_OPS
+# The CPU's headline figure is the geometric mean of the first so many rows of these ops. A new op
+# or row does not join them, so that releases can be compared.
+_HEADLINE = {"conv": 5, "attention": 3, "gemm": 3}
+_HEADLINE |= dict.fromkeys(("im2col", "softmax", "relu", "celu", "round", "cross"), 1)
+HEADLINE = [case for name, rows in _HEADLINE.items() for case in REGISTRY[name].timed_on_cpu[:rows]]
+OTHERS = [case for op in _OPS for case in op.timed_on_cpu[_HEADLINE.get(op.name, 0) :]]
+CPU = HEADLINE + OTHERS
 GPU = sorted(
     (case for op in _OPS for case in op.timed_on_gpu),
     key=lambda case: (case.backward, case.dtype != "float32", case.info.product),
