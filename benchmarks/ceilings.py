@@ -94,7 +94,7 @@ def bandwidth(size: int) -> Bandwidth:
 
 
 def beside(
-    case: Sample, race: Callable[[Sequence[Contender]], dict[str, float]]
+    case: Sample, race: Callable[[Sequence[Contender]], dict[str, float]], only_copy: bool = False
 ) -> tuple[dict[str, float], tuple[float, str]]:
     """The times of `race`, and the time that the binding ceiling allows, with its name.
 
@@ -102,6 +102,9 @@ def beside(
     read and a copy of as many bytes take their turns in the race, and the faster counts.
     """
     trials = _memory_trials(case.bytes)
+    if only_copy:
+        del trials["read"]
     seconds = race([Contender(name, trial) for name, trial in trials.items()])
     rate = max(trial() / seconds.pop(name) for name, trial in trials.items())
-    return seconds, max((case.flops / flops(cores()), "FMA"), (case.bytes / rate, "memory"))
+    moving = (case.bytes / rate, "copy" if only_copy else "memory")
+    return seconds, max((case.flops / flops(cores()), "FMA"), moving)

@@ -11,14 +11,16 @@ from jax_devops.cli import workloads
 from jax_devops.cli.output import figure, progress
 from jax_devops.core.samples import Sample
 
+_NORMS_AND_POOLS = ("layer_norm", "rms_norm", "group_norm", "max_pool", "avg_pool")
+
 
 def _compare(
     session: Session, title: str, cases: Sequence[Sample], note: str = ""
 ) -> Section | None:
-    races = [
-        Race(str(case), *ceilings.beside(case, functools.partial(session.against_peers, case)))
-        for case in progress(session.select(cases))
-    ]
+    races = []
+    for case in progress(session.select(cases)):
+        race = functools.partial(session.against_peers, case)
+        races.append(Race(str(case), *ceilings.beside(case, race, case.op in _NORMS_AND_POOLS)))
     return of_races(title, races, note) if races else None
 
 
@@ -42,9 +44,19 @@ def headline(session: Session) -> Section | None:
     return _compare(session, "Workloads", workloads.HEADLINE, note)
 
 
+def _is_layer(case: Sample) -> bool:
+    return case.info.product or case.op in _NORMS_AND_POOLS
+
+
+def layers(session: Session) -> Section | None:
+    """norms, pools, and the kinds of conv, gemm and attention that have no headline row"""
+    return _compare(session, "Layers", [case for case in workloads.OTHERS if _is_layer(case)])
+
+
 def other_ops(session: Session) -> Section | None:
-    """the ops that have no headline row"""
-    return _compare(session, "Other ops", workloads.OTHER_OPS)
+    """the remaining ops"""
+    cases = [case for case in workloads.OTHERS if not _is_layer(case)]
+    return _compare(session, "Other ops", cases)
 
 
 def other_shapes(session: Session) -> Section | None:
@@ -59,10 +71,17 @@ def _with_gradients(session: Session, op: str) -> Section | None:
 
 
 def conv_backward(session: Session) -> Section | None:
-    """conv with both gradients, against XLA"""
+    """conv with both gradients"""
     return _with_gradients(session, "conv")
 
 
 def attention_backward(session: Session) -> Section | None:
-    """attention with its three gradients, against XLA"""
+    """attention with its three gradients"""
     return _with_gradients(session, "attention")
+
+
+def layers_backward(session: Session) -> Section | None:
+    """norms, pools and conv_transpose with their gradients"""
+    ops = (*_NORMS_AND_POOLS, "conv_transpose")
+    cases = [case.using(backward=True) for case in workloads.OTHERS if case.op in ops]
+    return _compare(session, "Forward and backward: layers", cases)

@@ -53,7 +53,7 @@ class Session:
 
     def against_peers(self, case: Sample, probes: Sequence[Contender] = ()) -> dict[str, float]:
         field = contenders.ours(case, "cpu", cpu())
-        for peer in () if case.backward else self.peers.values():
+        for peer in self.peers.values():
             field += peer.contenders(case)
         return self.race(field + contenders.xla(case, cpu()), case.dtype, probes)
 

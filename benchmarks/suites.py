@@ -14,11 +14,13 @@ from jax_devops.cli.info import describe_device
 SUITES: dict[str, Callable[[Session], report.Section | None]] = {
     "ceilings": comparisons.machine_ceilings,
     "workloads": comparisons.headline,
+    "layers": comparisons.layers,
     "others": comparisons.other_ops,
     "untuned": comparisons.other_shapes,
     "models": models.models,
     "conv-backward": comparisons.conv_backward,
     "attention-backward": comparisons.attention_backward,
+    "layers-backward": comparisons.layers_backward,
     "bfloat16": properties.bfloat16,
     "threads": properties.threads,
     "overhead": properties.overhead,
