@@ -18,6 +18,7 @@ from jax_devops.ops.batch_norm import batch_norm
 from jax_devops.ops.rms_norm import rms_norm
 from jax_devops.ops.gemm import gemm
 from jax_devops.ops.conv import conv
+from jax_devops.ops.conv_transpose import conv_transpose
 from jax_devops.ops.attention import attention
 from jax_devops.ops.im2col import col2im, im2col
 from jax_devops.ops.border import border_align, border_sample
@@ -39,6 +40,7 @@ __all__ = [
     "col2im",
     "concat",
     "conv",
+    "conv_transpose",
     "cross",
     "export_checks",
     "gemm",

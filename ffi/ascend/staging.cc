@@ -9,6 +9,7 @@
 #include "ascend/kernels.h"
 #include "ascend/launch.h"
 #include "ascend/saturation.h"
+#include "core/error.h"
 
 namespace jax_devops::ascend {
 namespace {
@@ -192,6 +193,8 @@ void Run(const ops::Gemm& host) {
 
 void Run(const ops::Conv& host) {
   ops::Conv op = host;
+  Require(op.window.rank < 3, "this back end takes no layout with three spatial axes");
+  Require(!op.ResidualBroadcasts(), "this back end takes no residual that broadcasts");
   const auto &h = op.window.h, &w = op.window.w;
   const int64_t weights = op.filters * (op.channels / op.groups) * h.kernel * w.kernel;
   const int64_t outputs = op.images * op.filters * h.output * w.output;

@@ -7,9 +7,10 @@
 
 namespace jax_devops::ops {
 
-// One example has dense x [images, channels, H, W], w [filters, channels / groups, kh, kw] and
-// y [images, filters, oh, ow]; or, with channels_last, x [images, H, W, channels],
-// w [kh, kw, channels / groups, filters] and y [images, oh, ow, filters].
+// One example has dense x [images, channels, inputs...], w [filters, channels / groups, kernel...]
+// and y [images, filters, outputs...], with as many spatial axes as the window; or, with
+// channels_last, x [images, inputs..., channels], w [kernel..., channels / groups, filters] and
+// y [images, outputs..., filters].
 // Buffers have batch axes before these, which broadcast. A batch axis along which the weights are
 // shared has already been folded into `images` where the strides allow it.
 // Attributes: groups, channels_last and those of a Window; optionally highest_precision.
@@ -22,15 +23,41 @@ struct ConvShape {
   bool highest_precision;  // Each output must be summed from its own terms, as Winograd does not.
 };
 
+// In elements, and 0 along an axis that is broadcast.
+struct ImageStrides {
+  int64_t image, channel, d, h, w;
+};
+
 // (x, w[, bias][, residual]) -> (y). More attributes: activation, has_bias, has_residual.
 struct Conv : ConvShape {
   enum { kX, kW, kBias, kResidual, kY };
   const void* x;
   const void* w;
   const void* bias;      // [filters], or null.
-  const void* residual;  // Shaped like y, or null.
+  const void* residual;  // Has the axes of y, of which any may have size 1; or null.
   void* y;
   Batch<5> batch;
+  Activation activation;
+  ImageStrides residual_strides;
+
+  bool ResidualBroadcasts() const {
+    const auto& [image, channel, d, h, w] = residual_strides;
+    return residual && ((images > 1 && !image) || (filters > 1 && !channel) ||
+                        (window.d.output > 1 && !d) || (window.h.output > 1 && !h) ||
+                        (window.w.output > 1 && !w));
+  }
+};
+
+// (x, w[, bias]) -> (y): ConvInputGrad, then activation(y + bias). The shape is that of the
+// convolution that it transposes, so x has `filters` channels and the window's outputs, and y has
+// `channels` and its inputs. More attributes: activation, has_bias.
+struct ConvTranspose : ConvShape {
+  enum { kX, kW, kBias, kY };
+  const void* x;
+  const void* w;
+  const void* bias;  // [channels], or null.
+  void* y;
+  Batch<4> batch;
   Activation activation;
 };
 

@@ -11,10 +11,21 @@ import jax_devops as jd
 from jax_devops.core.compare import SUM_EPSILONS
 from tests.calls import assert_within
 from tests.cpu import products
-from tests.table.conv import CONV, both, conv
+from tests.table.conv import (
+    CONV,
+    CONV_TRANSPOSE,
+    LAYOUTS,
+    both,
+    by_group,
+    conv,
+    each,
+    reaches,
+    spread,
+    taps_of,
+)
 from tests.table.im2col import pair
 
-# As ((N, C, H, W), filters, kernel, parameters). Each runs in both layouts, under every plan.
+# As ((N, C, *image), filters, kernel, parameters). Each runs in both layouts, under every plan.
 LAYERS = {
     "pointwise": ((2, 19, 9, 7), 35, 1, {}),
     "pointwise, one pixel": ((5, 40, 1, 1), 33, 1, {}),
@@ -41,62 +52,111 @@ LAYERS = {
     "winograd, odd channels": ((3, 29, 18, 19), 35, 3, {"padding": ((2, 0), (0, 5))}),
     "winograd, many weights": ((2, 131, 8, 7), 70, 3, {"padding": 1}),
     "winograd, several rounds": ((1, 32, 4, 600), 160, 3, {"padding": 1}),
+    "1-D": ((2, 34, 301), 37, 5, {"stride": 3, "padding": 2}),
+    "3-D, pointwise": ((2, 19, 3, 2, 5), 35, 1, {}),
+    "3-D with a stride": ((2, 20, 7, 6, 9), 34, (3, 2, 3), {"stride": 2, "padding": 1}),
+    "3-D, depthwise": (
+        (2, 34, 5, 4, 9),
+        34,
+        3,
+        {"groups": 34, "dilation": (2, 1, 1), "padding": 1},
+    ),
+    "3-D, winograd, many tiles": ((2, 21, 4, 9, 18), 35, 3, {"padding": 1}),
+    "3-D, winograd, many weights": (
+        (1, 67, 6, 5, 6),
+        40,
+        (2, 3, 3),
+        {"stride": (2, 1, 1), "dilation": (3, 1, 1), "padding": 1},
+    ),
 }
 
 
 def gradients(x, w, dy, stride=1, padding=0, dilation=1, groups=1):
     """Tap by tap, with channels first."""
-    pads = [pair(side) for side in pair(padding)]
+    rank = x.ndim - 2
+    pads = [pair(side) for side in each(padding, rank)]
     padded = np.pad(x, [(0, 0), (0, 0), *pads])
-    dx, dw = np.zeros_like(padded), np.zeros_like(w)
-    images, _, height, width = dy.shape
-    dy = dy.reshape(images, groups, -1, height * width)
-    for i, j in itertools.product(*map(range, w.shape[2:])):
-        rows, columns = (
-            slice(tap * gap, tap * gap + (size - 1) * step + 1, step)
-            for tap, gap, size, step in zip(
-                (i, j), pair(dilation), (height, width), pair(stride), strict=True
-            )
-        )
-        seen = padded[..., rows, columns].reshape(images, groups, -1, height * width)
-        dw[..., i, j] = (dy @ seen.mT).sum(0).reshape(w.shape[:2])
-        tap = w[..., i, j].reshape(groups, -1, w.shape[1])
-        dx[..., rows, columns] += (tap.mT @ dy).reshape(images, -1, height, width)
-    (top, _), (left, _) = pads
-    return dx[..., top : top + x.shape[2], left : left + x.shape[3]], dw
+    dw = np.zeros_like(w)
+    for tap, seen in taps_of(w.shape[2:], dy.shape[2:], stride, dilation):
+        sums = by_group(dy, groups, rank) @ by_group(padded[seen], groups, rank).mT
+        dw[tap] = sums.sum(0).reshape(w.shape[:2])
+    unread = unread_by(x, w, stride, padding, dilation)
+    return spread(dy, w, groups, stride, padding, dilation, unread), dw
+
+
+def unread_by(x, w, stride=1, padding=0, dilation=1, groups=1):
+    """How far the padded image goes on behind the last window."""
+    rank = x.ndim - 2
+    axes = x.shape[2:], each(padding, rank), reaches(w.shape[2:], dilation), each(stride, rank)
+    return [
+        (size + sum(pair(sides)) - reach) % step
+        for size, sides, reach, step in zip(*axes, strict=True)
+    ]
 
 
 on_cpu = functools.partial(jd.conv, backend="cpu")
 
 
 def channels_last(x):
-    return x.transpose(0, 2, 3, 1)
+    return np.moveaxis(x, 1, -1)
 
 
 def filters_last(w):
-    return w.transpose(2, 3, 1, 0)
+    return np.moveaxis(w, (0, 1), (-1, -2))
 
 
 @products.each_dtype
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_path_and_its_gradients(name, dtype):
     shape, filters, kernel, parameters = LAYERS[name]
-    x = products.exact_normal(0, shape)
-    w = products.exact_normal(1, (filters, shape[1] // parameters.get("groups", 1), *pair(kernel)))
-    bias, y = products.exact_normal(2, filters), conv(x, w, **parameters)
+    first, last = LAYOUTS[len(shape) - 2]
+    depth, kernel = shape[1] // parameters.get("groups", 1), each(kernel, len(shape) - 2)
+    x, w = products.exact_normal(0, shape), products.exact_normal(1, (filters, depth, *kernel))
+    y = conv(x, w, layout=first, **parameters)
+    bias, up_bias = products.exact_normal(2, filters), products.exact_normal(2, shape[1])
     dy = products.exact_normal(3, y.shape)  # Also serves as the residual.
-    y = np.maximum(y + bias[:, None, None] + dy, 0)
     dx, dw = gradients(x, w, dy, **parameters)
+    y, up = (np.maximum(z.T + b[:, None], 0).T for z, b in ((y + dy, bias), (dx, up_bias)))
+    transposed = {"output_padding": unread_by(x, w, **parameters), "backend": "cpu", **parameters}
 
-    def passes(layout, x, w, bias, dy):
+    def passes(layout, x, w, dy, bias, up_bias):
         plain = functools.partial(on_cpu, layout=layout, **parameters)
-        return [plain(x, w, bias, residual=dy, activation="relu"), *jax.vjp(plain, x, w)[1](dy)]
+        return [
+            plain(x, w, bias, residual=dy, activation="relu"),
+            jd.conv_transpose(dy, w, up_bias, layout=layout, activation="relu", **transposed),
+            *jax.vjp(plain, x, w)[1](dy),
+        ]
 
     products.assert_matches(
         dtype,
-        lambda first, last: passes("NCHW", *first) + passes("NHWC", *last),
-        [(x, w, bias, dy), (channels_last(x), filters_last(w), bias, channels_last(dy))],
-        [y, dx, dw, channels_last(y), channels_last(dx), filters_last(dw)],
+        lambda a, b, *biases: passes(first, *a, *biases) + passes(last, *b, *biases),
+        [(x, w, dy), (channels_last(x), filters_last(w), channels_last(dy)), bias, up_bias],
+        [y, up, dx, dw, *map(channels_last, (y, up, dx)), filters_last(dw)],
+        products.on_each_isa_and_plan,
+    )
+
+
+@pytest.mark.parametrize("name", ["pointwise", "depthwise, narrow", "3-D, winograd, many tiles"])
+def test_a_residual_broadcasts_along_any_axes(name):
+    shape, filters, kernel, parameters = LAYERS[name]
+    first, last = LAYOUTS[len(shape) - 2]
+    depth, kernel = shape[1] // parameters.get("groups", 1), each(kernel, len(shape) - 2)
+    x, w = products.exact_normal(0, shape), products.exact_normal(1, (filters, depth, *kernel))
+    x[0, 0, 0] = 1e4  # Some of Winograd's tiles are then computed again.
+    y = conv(x, w, layout=first, **parameters)
+    residuals = [
+        products.exact_normal(2, kept) * 64
+        for kept in itertools.product(*((1, n) for n in y.shape))
+    ]
+
+    def with_each(layout, x, w, residuals):
+        return [on_cpu(x, w, residual=r, layout=layout, **parameters) for r in residuals]
+
+    products.assert_matches(
+        "float32",
+        lambda a, b: with_each(first, *a) + with_each(last, *b),
+        [(x, w, residuals), (channels_last(x), filters_last(w), [*map(channels_last, residuals)])],
+        [y + r for r in residuals] + [channels_last(y + r) for r in residuals],
         products.on_each_isa_and_plan,
     )
 
@@ -129,5 +189,10 @@ def test_an_extreme_input_reaches_only_its_own_windows(value):
 
 @pytest.mark.ci
 def test_threads_change_no_bit():
-    samples = [sample for *layer, rest in LAYERS.values() for sample in both(*layer, **rest)]
+    samples = [
+        sample
+        for shape, *layer, rest in LAYERS.values()
+        for sample in both(shape, *layer, rank=len(shape) - 2, **rest)
+    ]
     products.assert_threads_change_no_bit(CONV, samples, gradients=True)
+    products.assert_threads_change_no_bit(CONV_TRANSPOSE, CONV_TRANSPOSE.large, gradients=False)

@@ -12,10 +12,11 @@ import jax_devops as jd
 from jax_devops import ops
 from jax_devops.backend.targets import HANDLERS, target_name
 from jax_devops.core.op import Op
-from jax_devops.ops import attention_ops, border, cast, conv, gemm, im2col
+from jax_devops.ops import attention_ops, border, cast, conv_ops, gemm, im2col
 from jax_devops.ops.attention_plain import OPTIONAL, Form
+from jax_devops.ops.conv_geometry import Geometry, split_weights
 from jax_devops.ops.epilogue import ACTIVATIONS
-from jax_devops.ops.window import Window
+from jax_devops.ops.window import Window, split_image
 from tests import cann
 from tests.calls import CALLS
 from tests.plans import kernel_calls
@@ -60,9 +61,9 @@ def _window(a):
 
 
 def _geometry(a, x, w):
-    last = a["channels_last"]
-    image, kernel = (x.shape[-3:-1], w.shape[-4:-2]) if last else (x.shape[-2:], w.shape[-2:])
-    return conv.Geometry(last, a["groups"], _window(a), image, kernel)
+    rank, last = len(a["stride"]), a["channels_last"]
+    image, kernel = split_image(x.shape, rank, last)[1], split_weights(w.shape, rank, last)[2]
+    return Geometry(last, a["groups"], _window(a), image, kernel)
 
 
 def _form(a):
@@ -126,16 +127,22 @@ MEANINGS = {
     "round": lambda xs, ys, a: [jd.round(*xs, a["decimals"], backend="xla")],
     "cast": lambda xs, ys, a: cast.cast_op.plain(*xs, dtype=ys[0].dtype),
     "gemm": _gemm,
-    "conv": lambda xs, ys, a: conv.conv_op.plain(
+    "conv": lambda xs, ys, a: conv_ops.conv_op.plain(
         *xs,
         geometry=_geometry(a, *xs[:2]),
         has_bias=a["has_bias"],
         activation=ACTIVATIONS[a["activation"]],
     ),
-    "conv_input_grad": lambda xs, ys, a: conv.input_grad_op.plain(
+    "conv_transpose": lambda xs, ys, a: conv_ops.conv_transpose_op.plain(
+        *xs,
+        geometry=_geometry(a, ys[0], xs[1]),
+        has_bias=a["has_bias"],
+        activation=ACTIVATIONS[a["activation"]],
+    ),
+    "conv_input_grad": lambda xs, ys, a: conv_ops.input_grad_op.plain(
         *xs, geometry=_geometry(a, ys[0], xs[1])
     ),
-    "conv_weight_grad": lambda xs, ys, a: conv.weight_grad_op.plain(
+    "conv_weight_grad": lambda xs, ys, a: conv_ops.weight_grad_op.plain(
         *xs, geometry=_geometry(a, xs[0], ys[0]), summed=()
     ),
     "attention": lambda xs, ys, a: attention_ops.attention_op.plain(*xs, form=_form(a)),

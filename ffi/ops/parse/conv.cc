@@ -5,21 +5,25 @@
 namespace jax_devops::ops {
 namespace {
 
+// The axes of one example of x, w or y.
+int CoreRank(const Call& call) { return WindowRank(call) + 2; }
+
 // Checks x, w and y against each other, whichever of them is the result.
 void ParseShape(Call& call, const Buffer& x, const Buffer& w, const Buffer& y, ConvShape& op) {
   RequireFloat(x);
   RequireDtype(w, x.dtype);
   RequireDtype(y, x.dtype);
   const bool last = call.Flag("channels_last");
-  const int64_t images = x.dim(-4), channels = x.dim(last ? -1 : -3),
-                filters = w.dim(last ? -1 : -4);
+  const int core = CoreRank(call), rank = core - 2;
+  const int64_t images = x.dim(-core), channels = x.dim(last ? -1 : 1 - core),
+                filters = w.dim(last ? -1 : -core);
   const int64_t groups = call.Int("groups");
   Require(groups >= 1 && channels % groups == 0 && filters % groups == 0, "groups must divide ",
           channels, " channels and ", filters, " filters, got ", groups);
-  Require(w.dim(last ? -2 : -3) == channels / groups, w.name, " must have ", channels / groups,
-          " channels per group, got shape ", w.shape);
+  Require(w.dim(last ? -2 : 1 - core) == channels / groups, w.name, " must have ",
+          channels / groups, " channels per group, got shape ", w.shape);
   const Window window =
-      ParseWindow(call, SpatialSizes(x, 2, last), w.last(last ? 4 : 2).first(2));
+      ParseWindow(call, SpatialSizes(x, rank, last), w.last(last ? core : rank).first(rank));
   RequireOutputs(y, images, filters, window, last);
   op = {.dtype = x.dtype,
         .images = images,
@@ -31,26 +35,44 @@ void ParseShape(Call& call, const Buffer& x, const Buffer& w, const Buffer& y, C
         .highest_precision = call.Flag("highest_precision", false)};
 }
 
-int64_t ExampleSize(const Buffer& buffer) { return buffer.last(4).count(); }
+// Takes the next operand as `bias`, if the call has one.
+BatchAxes ParseBias(Call& call, Dtype dtype, int64_t size, Buffer& bias) {
+  if (!call.Flag("has_bias")) return {};
+  bias = call.Operand("bias", 1);
+  RequireDtype(bias, dtype);
+  RequireLast(bias, {size});
+  return Leading(bias, 1);
+}
+
+// Checks that `residual` broadcasts to y. An axis on which y too has size 1 keeps its dense stride.
+ImageStrides ResidualStrides(const Buffer& residual, const Buffer& y, const ConvShape& op) {
+  const int rank = op.window.rank, core = rank + 2;
+  const auto stride = [&](int axis) {
+    const int64_t checked = BroadcastStride(residual, axis, y.dim(axis));
+    return y.dim(axis) == 1 ? residual.after(axis).count() : checked;
+  };
+  const auto spatial = [&](int from_end) {
+    return from_end <= rank ? stride(-from_end - op.channels_last) : 0;
+  };
+  return {stride(-core), stride(op.channels_last ? -1 : 1 - core), spatial(3), spatial(2),
+          spatial(1)};
+}
 
 }  // namespace
 
 void Parse(Call& call, Conv& op) {
-  const Buffer x = call.Operand("x", 4), w = call.Operand("w", 4), y = call.Result("y", 4);
+  const int core = CoreRank(call);
+  const Buffer x = call.Operand("x", core), w = call.Operand("w", core), y = call.Result("y", core);
   ParseShape(call, x, w, y, op);
   Buffer bias{}, residual{};
-  BatchAxes bias_axes, residual_axes;
-  if (call.Flag("has_bias")) {
-    bias = call.Operand("bias", 1);
-    RequireDtype(bias, x.dtype);
-    RequireLast(bias, {op.filters});
-    bias_axes = Leading(bias, 1);
-  }
+  const BatchAxes bias_axes = ParseBias(call, x.dtype, op.filters, bias);
+  BatchAxes residual_axes;
+  op.residual_strides = {};
   if (call.Flag("has_residual")) {
-    residual = call.Operand("residual", 4);
+    residual = call.Operand("residual", core);
     RequireDtype(residual, x.dtype);
-    RequireLast(residual, {y.dim(-4), y.dim(-3), y.dim(-2), y.dim(-1)});
-    residual_axes = Leading(residual, 4);
+    op.residual_strides = ResidualStrides(residual, y, op);
+    residual_axes = Leading(residual, core);
   }
   op.x = x.data;
   op.w = w.data;
@@ -58,31 +80,54 @@ void Parse(Call& call, Conv& op) {
   op.residual = residual.data;
   op.y = y.data;
   op.activation = ParseActivation(call);
-  const BatchAxes full = Leading(y, 4);
-  op.batch = MakeBatch<5>({Leading(x, 4), Leading(w, 4), bias_axes, residual_axes, full}, full);
-  op.images *=
-      FoldInner(op.batch, {ExampleSize(x), 0, 0, op.residual ? ExampleSize(y) : 0, ExampleSize(y)});
+  const BatchAxes full = Leading(y, core);
+  op.batch =
+      MakeBatch<5>({Leading(x, core), Leading(w, core), bias_axes, residual_axes, full}, full);
+  int64_t& next_image = op.residual_strides.image;
+  if (op.images == 1 && InnerStride(op.batch, Conv::kResidual) == 0) next_image = 0;
+  op.images *= FoldInner(
+      op.batch, {x.last(core).count(), 0, 0, op.images * next_image, y.last(core).count()});
+}
+
+void Parse(Call& call, ConvTranspose& op) {
+  const int core = CoreRank(call);
+  const Buffer x = call.Operand("x", core), w = call.Operand("w", core), y = call.Result("y", core);
+  ParseShape(call, y, w, x, op);
+  Buffer bias{};
+  const BatchAxes bias_axes = ParseBias(call, x.dtype, op.channels, bias);
+  op.x = x.data;
+  op.w = w.data;
+  op.bias = bias.data;
+  op.y = y.data;
+  op.activation = ParseActivation(call);
+  const BatchAxes full = Leading(y, core);
+  op.batch = MakeBatch<4>({Leading(x, core), Leading(w, core), bias_axes, full}, full);
+  op.images *= FoldInner(op.batch, {x.last(core).count(), 0, 0, y.last(core).count()});
 }
 
 void Parse(Call& call, ConvInputGrad& op) {
-  const Buffer dy = call.Operand("dy", 4), w = call.Operand("w", 4), dx = call.Result("dx", 4);
+  const int core = CoreRank(call);
+  const Buffer dy = call.Operand("dy", core), w = call.Operand("w", core);
+  const Buffer dx = call.Result("dx", core);
   ParseShape(call, dx, w, dy, op);
   op.dy = dy.data;
   op.w = w.data;
   op.dx = dx.data;
-  const BatchAxes full = Leading(dx, 4);
-  op.batch = MakeBatch<3>({Leading(dy, 4), Leading(w, 4), full}, full);
-  op.images *= FoldInner(op.batch, {ExampleSize(dy), 0, ExampleSize(dx)});
+  const BatchAxes full = Leading(dx, core);
+  op.batch = MakeBatch<3>({Leading(dy, core), Leading(w, core), full}, full);
+  op.images *= FoldInner(op.batch, {dy.last(core).count(), 0, dx.last(core).count()});
 }
 
 void Parse(Call& call, ConvWeightGrad& op) {
-  const Buffer x = call.Operand("x", 4), dy = call.Operand("dy", 4), dw = call.Result("dw", 4);
+  const int core = CoreRank(call);
+  const Buffer x = call.Operand("x", core), dy = call.Operand("dy", core);
+  const Buffer dw = call.Result("dw", core);
   ParseShape(call, x, dw, dy, op);
   op.x = x.data;
   op.dy = dy.data;
   op.dw = dw.data;
-  const BatchAxes full = Leading(dw, 4);
-  op.batch = MakeBatch<3>({Leading(x, 4), Leading(dy, 4), full}, full);
+  const BatchAxes full = Leading(dw, core);
+  op.batch = MakeBatch<3>({Leading(x, core), Leading(dy, core), full}, full);
 }
 
 }  // namespace jax_devops::ops

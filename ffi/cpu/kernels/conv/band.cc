@@ -20,7 +20,7 @@ BandAxis::BandAxis(const ops::WindowAxis& axis, Span outputs, bool unit_advance)
 }
 
 Span BandAxis::Inside(int64_t phase) const {
-  const int64_t start = origin + phase * shift;
+  const int64_t start = Input(phase, 0);
   const int64_t first = start < 0 ? CeilDiv(-start, step) : 0;
   const int64_t end = start < input ? Min(length, CeilDiv(input - start, step)) : 0;
   return {first, Max(end - first, 0)};
@@ -30,82 +30,96 @@ template <class F>
 Band<F>::Band(const Images& x, const ops::Window& window, const Box& box, int64_t channels,
               BandLayout layout)
     : x_(x),
+      window_(window),
       box_(box),
-      kernel_rows_(window.h.kernel),
-      kernel_columns_(window.w.kernel),
       interleaved_(layout == BandLayout::kInterleaved),
+      d_(window.d, box.frames, layout == BandLayout::kFlat),
       h_(window.h, box.rows, layout == BandLayout::kFlat),
       w_(window.w, box.columns, layout == BandLayout::kFlat),
       column_(interleaved_ ? channels : 1),
       row_(w_.length * column_),
-      phase_(h_.length * row_),
-      image_(h_.phases * w_.phases * phase_),
+      frame_(h_.length * row_),
+      phase_(d_.length * frame_),
+      image_(d_.phases * h_.phases * w_.phases * phase_),
       channel_(interleaved_ ? 1 : Staggered<F>(box.images.count * image_)),
       size_(interleaved_ ? box.images.count * image_ : channels * channel_),
       memory_(size_ + kSlack) {
   // Load never writes the padding.
-  if (h_.HasPadding() || w_.HasPadding()) __builtin_memset(memory_.data(), 0, size_ * sizeof(F));
+  if (d_.HasPadding() || h_.HasPadding() || w_.HasPadding()) {
+    __builtin_memset(memory_.data(), 0, size_ * sizeof(F));
+  }
 }
 
 template <class F>
 void Band<F>::Load(Span channels) const {
-  for (int64_t image = 0; image < box_.images.count; ++image) {
+  for (int64_t k = 0; k < d_.phases; ++k) {
     for (int64_t i = 0; i < h_.phases; ++i) {
-      for (int64_t j = 0; j < w_.phases; ++j) LoadPhase(image, channels, i, j);
+      for (int64_t j = 0; j < w_.phases; ++j) LoadPhase(channels, {k, i, j});
     }
   }
 }
 
 template <class F>
-void Band<F>::LoadPhase(int64_t image, Span channels, int64_t row_phase,
-                        int64_t column_phase) const {
-  const Span rows = h_.Inside(row_phase), columns = w_.Inside(column_phase);
+void Band<F>::LoadPhase(Span channels, Tap phase) const {
+  const Span frames = d_.Inside(phase.frame), rows = h_.Inside(phase.row),
+             columns = w_.Inside(phase.column);
   if (rows.count == 0 || columns.count == 0) return;
-  const Address from =
-      x_.start + x_.Offset(box_.images.first + image, channels.first,
-                           h_.origin + row_phase * h_.shift + rows.first * h_.step,
-                           w_.origin + column_phase * w_.shift + columns.first * w_.step);
-  const int64_t down = h_.step * x_.row, across = w_.step * x_.column;
-  F* to = memory_.data() + image * image_ + (row_phase * w_.phases + column_phase) * phase_ +
-          rows.first * row_ + columns.first * column_;
+  F* corner = memory_.data() + PhaseOffset(phase) + rows.first * row_ + columns.first * column_;
+  for (int64_t n = 0; n < box_.images.count; ++n) {
+    for (int64_t k = frames.first; k < frames.first + frames.count; ++k) {
+      const Pixel from{box_.images.first + n, d_.Input(phase.frame, k),
+                       h_.Input(phase.row, rows.first), w_.Input(phase.column, columns.first)};
+      LoadFrame(x_.At(from, channels.first), channels.count, rows.count, columns.count,
+                corner + n * image_ + k * frame_);
+    }
+  }
+}
 
-  if (interleaved_ && x_.channel == 1 && channels.count == column_ && across == column_) {
-    Gather({from, down, 1}, rows.count, columns.count * column_, to, row_);
+template <class F>
+void Band<F>::LoadFrame(Address from, int64_t channels, int64_t rows, int64_t columns,
+                        F* to) const {
+  const int64_t down = h_.step * x_.row, across = w_.step * x_.column;
+  if (interleaved_ && x_.channel == 1 && channels == column_ && across == column_) {
+    Gather({from, down, 1}, rows, columns * column_, to, row_);
   } else if (interleaved_) {
-    for (int64_t i = 0; i < rows.count; ++i) {
-      Gather({from + i * down, across, x_.channel}, columns.count, channels.count, to + i * row_,
-             column_);
+    for (int64_t i = 0; i < rows; ++i) {
+      Gather({from + i * down, across, x_.channel}, columns, channels, to + i * row_, column_);
     }
   } else if (x_.channel == 1) {
-    for (int64_t i = 0; i < rows.count; ++i) {
-      Gather({from + i * down, 1, across}, channels.count, columns.count, to + i * row_, channel_);
+    for (int64_t i = 0; i < rows; ++i) {
+      Gather({from + i * down, 1, across}, channels, columns, to + i * row_, channel_);
     }
+  } else if (rows == 1) {
+    Gather({from, x_.channel, across}, channels, columns, to, channel_);
   } else {
-    for (int64_t c = 0; c < channels.count; ++c) {
-      Gather({from + c * x_.channel, down, across}, rows.count, columns.count, to + c * channel_,
-             row_);
+    for (int64_t c = 0; c < channels; ++c) {
+      Gather({from + c * x_.channel, down, across}, rows, columns, to + c * channel_, row_);
     }
   }
 }
 
 template <class F>
 void Band<F>::ListPixels(int64_t* offsets) const {
+  const int64_t columns = box_.columns.count, next = PixelOffset({0, 0, 0, 1});
   for (int64_t n = 0; n < box_.images.count; ++n) {
-    for (int64_t i = 0; i < box_.rows.count; ++i) {
-      for (int64_t j = 0; j < box_.columns.count; ++j) *offsets++ = Pixel(n, i, j);
+    for (int64_t k = 0; k < box_.frames.count; ++k) {
+      for (int64_t i = 0; i < box_.rows.count; ++i) {
+        const int64_t first = PixelOffset({n, k, i, 0});
+        for (int64_t j = 0; j < columns; ++j) *offsets++ = first + j * next;
+      }
     }
   }
 }
 
 template <class F>
 void Band<F>::ListTaps(int64_t channels, bool channels_first, int64_t* offsets) const {
-  const int64_t next_channel = channels_first ? kernel_rows_ * kernel_columns_ : 1;
-  for (int64_t i = 0; i < kernel_rows_; ++i) {
-    for (int64_t j = 0; j < kernel_columns_; ++j, offsets += channels_first ? 1 : channels) {
-      const int64_t tap = Tap(i, j);
-      for (int64_t c = 0; c < channels; ++c) offsets[c * next_channel] = tap + c * channel_;
-    }
-  }
+  const int64_t taps = window_.d.kernel * window_.h.kernel * window_.w.kernel;
+  const int64_t next_channel = channels_first ? taps : 1, next_tap = channels_first ? 1 : channels;
+  ForEachTap(window_, [&](int64_t index, Tap tap) {
+    const int64_t first = TapOffset(tap), stride = channel_;
+    int64_t* to = offsets + index * next_tap;
+    for (int64_t c = 0; c < channels; ++c) to[c * next_channel] = first + c * stride;
+  });
 }
 
 template class Band<float>;

@@ -18,11 +18,12 @@ struct BandAxis {
   int64_t advance;  // Elements from one output to the next.
 
   BandAxis(const ops::WindowAxis& axis, Span outputs, bool unit_advance);
+  int64_t Input(int64_t phase, int64_t element) const {
+    return origin + phase * shift + element * step;
+  }
   // The elements of a phase that are not padding.
   Span Inside(int64_t phase) const;
-  bool HasPadding() const {
-    return origin < 0 || origin + (phases - 1) * shift + (length - 1) * step >= input;
-  }
+  bool HasPadding() const { return origin < 0 || Input(phases - 1, length - 1) >= input; }
 };
 
 enum class BandLayout {
@@ -43,14 +44,17 @@ class Band {
   // Replaces the first channels of the band with these of x.
   void Load(Span channels) const;
 
-  // Output (n, i, j) of the box finds a tap of a channel at Pixel + Tap + channel * channel_stride.
+  // A pixel, counted from the box's first, finds a tap of channel c at the sum of their offsets and
+  // c * channel_stride.
   const F* data() const { return memory_.data(); }
-  int64_t Pixel(int64_t n, int64_t i, int64_t j) const {
-    return n * image_ + i * h_.advance * row_ + j * w_.advance * column_;
+  int64_t PixelOffset(Pixel p) const {
+    return p.image * image_ + p.frame * d_.advance * frame_ + p.row * h_.advance * row_ +
+           p.column * w_.advance * column_;
   }
-  int64_t Tap(int64_t i, int64_t j) const {
-    return (i % h_.phases * w_.phases + j % w_.phases) * phase_ + i / h_.phases * h_.hop * row_ +
-           j / w_.phases * w_.hop * column_;
+  int64_t TapOffset(Tap t) const {
+    return PhaseOffset({t.frame % d_.phases, t.row % h_.phases, t.column % w_.phases}) +
+           t.frame / d_.phases * d_.hop * frame_ + t.row / h_.phases * h_.hop * row_ +
+           t.column / w_.phases * w_.hop * column_;
   }
   int64_t channel_stride() const { return channel_; }
   int64_t size() const { return size_; }
@@ -61,14 +65,19 @@ class Band {
   void ListTaps(int64_t channels, bool channels_first, int64_t* offsets) const;
 
  private:
-  void LoadPhase(int64_t image, Span channels, int64_t row_phase, int64_t column_phase) const;
+  // A phase is named by its first tap.
+  int64_t PhaseOffset(Tap phase) const {
+    return ((phase.frame * h_.phases + phase.row) * w_.phases + phase.column) * phase_;
+  }
+  void LoadPhase(Span channels, Tap phase) const;
+  void LoadFrame(Address from, int64_t channels, int64_t rows, int64_t columns, F* to) const;
 
   const Images x_;
+  const ops::Window window_;
   const Box box_;
-  const int64_t kernel_rows_, kernel_columns_;
   const bool interleaved_;
-  const BandAxis h_, w_;
-  const int64_t column_, row_, phase_, image_, channel_, size_;
+  const BandAxis d_, h_, w_;
+  const int64_t column_, row_, frame_, phase_, image_, channel_, size_;
   const Scratch<F> memory_;
 };
 

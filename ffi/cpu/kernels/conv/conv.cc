@@ -13,101 +13,118 @@ bool IsPointwise(const ops::WindowAxis& axis) {
 
 // One product over all pixels if their channels are contiguous, else one for each image.
 void ConvolvePointwise(const Convolution& conv, const Pool& pool) {
-  Matrix x = conv.x.Pixels(0, 0, 0, 0);
-  const Matrix w = conv.w.Tap(0, 0, 0, 0, 0);
-  Output y = conv.OutputAt(0, 0, 0, 0);
-  const int64_t image = conv.window.h.output * conv.window.w.output;
+  Matrix x = conv.x.Pixels({});
+  const Matrix w = conv.w.At(0, 0, 0);
+  Output y = conv.OutputAt({});
+  const int64_t image = conv.image_pixels();
   if (image == 1) {
     x.row = conv.x.image;
-    y.out.row = y.addend.row = conv.y.image;
+    y.out.row = conv.y.image;
+    y.addend.row = conv.residual.image;
   }
-  if (conv.y.channel == 1 && conv.x.image == image * x.row && conv.y.image == image * y.out.row) {
+  if (conv.y.channel == 1 && conv.x.image == image * x.row && conv.y.image == image * y.out.row &&
+      conv.residual.image == image * y.addend.row) {
     return RunProducts({x, w, y, conv.pixels(), conv.filters, conv.channels}, {}, pool, {});
   }
   const Batch<4> images{
-      1, conv.images, {conv.images}, {{0}, {conv.x.image}, {conv.y.image}, {conv.y.image}}};
+      1, conv.images, {conv.images}, {{0}, {conv.x.image}, {conv.residual.image}, {conv.y.image}}};
   RunProducts({w.Transposed(), x.Transposed(), y.Transposed(), conv.filters, image, conv.channels},
               images, pool, {});
 }
 
 bool SuitsPointwise(const Convolution& conv) {
-  const ops::WindowAxis &h = conv.window.h, &w = conv.window.w;
-  return conv.groups == 1 && IsPointwise(h) && IsPointwise(w) &&
-         conv.y.row == w.output * conv.y.column && (conv.y.channel == 1 || conv.y.column == 1) &&
-         (conv.w.filter == 1 || conv.w.channel == 1);
+  const ops::Window& window = conv.window;
+  return conv.groups == 1 && IsPointwise(window.d) && IsPointwise(window.h) &&
+         IsPointwise(window.w) && conv.EvenRun(conv.whole()) >= conv.image_pixels() &&
+         (conv.y.channel == 1 || conv.y.column == 1) && (conv.w.filter == 1 || conv.w.channel == 1);
 }
 
-// With no channels or no input, only the epilogue is left.
-template <class F>
-void ConvolveNothing(const Convolution& conv) {
-  constexpr int64_t kFilters = 256;
-  static constexpr F kZeros[kFilters] = {};
-  const int64_t filters = conv.groups * conv.filters;
-  for (int64_t n = 0; n < conv.images; ++n) {
-    for (int64_t f = 0; f < filters; f += kFilters) {
-      for (int64_t i = 0; i < conv.window.h.output; ++i) {
-        Finish(kZeros, 0, conv.window.w.output, Min(filters - f, kFilters),
-               conv.OutputAt(n, f, i, 0));
-      }
-    }
-  }
-}
-
-// Filters that fill no vector, or not two while rows are long beside their padding.
-bool SuitsPlanar(const Convolution& conv) {
-  return conv.filters < conv.lanes() * (conv.window.w.output >= 16 ? 2 : 1);
+// Filters that fill no vector, or not two while rows are long beside their padding. Phases that
+// take turns along a row would have to be written element by element.
+bool SuitsPlanar(const Phases& phases) {
+  const Convolution& conv = *phases.all;
+  return conv.filters < conv.lanes() * (conv.window.w.output >= 16 && phases.across == 1 ? 2 : 1);
 }
 
 enum PathIndex { kPointwise, kDepthwise, kPlanar, kWinograd, kDirect };
 
-PathIndex PreferredPath(const Convolution& conv) {
-  if (SuitsPointwise(conv)) return kPointwise;
-  if (SuitsDepthwise(conv)) return kDepthwise;
-  if (SuitsPlanar(conv)) return kPlanar;
-  return SuitsWinograd(conv) ? kWinograd : kDirect;
+int ChoosePath(const Phases& phases, const Planner& planner) {
+  const auto all = [&](bool (*suits)(const Convolution&)) {
+    for (const Convolution& conv : phases) {
+      if (!suits(conv)) return false;
+    }
+    return true;
+  };
+  const bool pointwise = all(SuitsPointwise), depthwise = all(SuitsDepthwise);
+  const auto preferred = [&] {
+    if (pointwise) return kPointwise;
+    if (depthwise) return kDepthwise;
+    if (SuitsPlanar(phases)) return kPlanar;
+    return all(SuitsWinograd) ? kWinograd : kDirect;
+  };
+  const Path paths[] = {{"pointwise", pointwise},
+                        {"depthwise", depthwise},
+                        {"planar", true},
+                        {"winograd", all(CanUseWinograd)},
+                        {"direct", true}};
+  return planner.Choose(paths, {preferred()}).path;
 }
 
 }  // namespace
 
 Convolution Describe(const ops::ConvShape& shape, Address x, Address w, Address y) {
-  const auto images = [&](Address start, int64_t channels, int64_t rows, int64_t columns) {
-    const int64_t size = channels * rows * columns;
-    return shape.channels_last ? Images{start, size, 1, columns * channels, channels}
-                               : Images{start, size, rows * columns, columns, 1};
-  };
   const ops::Window& window = shape.window;
+  const auto images = [&](Address start, int64_t channels, int64_t ops::WindowAxis::* size) {
+    const int64_t row = window.w.*size, frame = window.h.*size * row, all = window.d.*size * frame;
+    return shape.channels_last
+               ? Images{start, all * channels, 1, frame * channels, row * channels, channels}
+               : Images{start, all * channels, all, frame, row, 1};
+  };
   const int64_t channels = shape.channels / shape.groups, filters = shape.filters / shape.groups;
-  const int64_t taps = window.h.kernel * window.w.kernel, tap = channels * shape.filters;
+  const int64_t row = window.w.kernel, frame = window.h.kernel * row;
+  const int64_t taps = window.d.kernel * frame, tap = channels * shape.filters;
   return {shape.images,
           shape.groups,
           channels,
           filters,
           window,
-          images(x, shape.channels, window.h.input, window.w.input),
+          images(x, shape.channels, &ops::WindowAxis::input),
           shape.channels_last
-              ? Weights{w, filters, 1, shape.filters, window.w.kernel * tap, tap}
-              : Weights{w, filters * channels * taps, channels * taps, taps, window.w.kernel, 1},
-          images(y, shape.filters, window.h.output, window.w.output),
+              ? Weights{w, filters, 1, shape.filters, frame * tap, row * tap, tap}
+              : Weights{w, filters * channels * taps, channels * taps, taps, frame, row, 1},
+          images(y, shape.filters, &ops::WindowAxis::output),
           shape.highest_precision};
 }
 
-void Convolve(const Convolution& conv, const Pool& pool, const Planner& planner) {
-  if (conv.channels == 0) {
-    if (planner.dry_run) return;
-    return WithComputeType(conv.y.start.dtype, [&]<class F>() { ConvolveNothing<F>(conv); });
-  }
-  const Plan plan = planner.Choose({{"pointwise", SuitsPointwise(conv)},
-                                    {"depthwise", SuitsDepthwise(conv)},
-                                    {"planar", true},
-                                    {"winograd", CanUseWinograd(conv)},
-                                    {"direct", true}},
-                                   {PreferredPath(conv)});
+void ConvolveNothing(const Convolution& conv, const Pool& pool) {
+  constexpr int64_t kFilters = 256, kPixels = 1024;
+  const int64_t filters = conv.groups * conv.filters;
+  const Boxes boxes(conv, kPixels);
+  const double nanoseconds = StreamNanoseconds(boxes.size * filters * conv.y.start.bytes());
+  WithComputeType(conv.y.start.dtype, [&]<class F>() {
+    static constexpr F kZeros[kFilters] = {};
+    ParallelFor(pool, boxes.count, nanoseconds, [&](int64_t index) {
+      const Box box = boxes[index];
+      const int64_t run = conv.EvenRun(box);
+      box.ForEachRun(run, [&](int64_t, Pixel first) {
+        for (int64_t f = 0; f < filters; f += kFilters) {
+          Finish(kZeros, 0, run, Min(filters - f, kFilters), conv.OutputAt(first, f));
+        }
+      });
+    });
+  });
+}
+
+void Convolve(const Phases& phases, const Pool& pool, const Planner& planner) {
+  const int path = ChoosePath(phases, planner);
   if (planner.dry_run) return;
-  if (plan.path == kPointwise) return ConvolvePointwise(conv, pool);
-  if (plan.path == kDepthwise) return ConvolveDepthwise(conv, pool);
-  if (plan.path == kPlanar) return ConvolvePlanar(conv, pool);
-  if (plan.path == kWinograd && ConvolveWinograd(conv, pool)) return;
-  ConvolveDirect(conv, pool);
+  if (path == kDirect) return ConvolveDirect(phases, pool);
+  for (const Convolution& conv : phases) {
+    if (path == kPointwise) ConvolvePointwise(conv, pool);
+    if (path == kDepthwise) ConvolveDepthwise(conv, pool);
+    if (path == kPlanar) ConvolvePlanar(conv, pool);
+    if (path == kWinograd && !ConvolveWinograd(conv, pool)) ConvolveDirect({&conv}, pool);
+  }
 }
 
 }  // namespace products
@@ -123,9 +140,11 @@ void Run(const ops::Conv& op, const Pool& pool, const Planner& planner) {
         auto conv =
             products::Describe(op, at(op.x, Conv::kX), at(op.w, Conv::kW), at(op.y, Conv::kY));
         conv.bias = at(op.bias, Conv::kBias);
-        conv.residual = at(op.residual, Conv::kResidual);
+        const auto [image, channel, d, h, w] = op.residual_strides;
+        conv.residual = {at(op.residual, Conv::kResidual), image, channel, d, h, w};
         conv.activation = op.activation;
-        products::Convolve(conv, threads, planner);
+        if (conv.channels > 0) return products::Convolve({&conv}, threads, planner);
+        if (!planner.dry_run) products::ConvolveNothing(conv, threads);
       });
 }
 

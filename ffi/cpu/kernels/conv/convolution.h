@@ -7,28 +7,47 @@
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
 
-// Strides of [images, channels, rows, columns].
-struct Images {
-  Address start;
-  int64_t image, channel, row, column;
-
-  int64_t Offset(int64_t n, int64_t c, int64_t i, int64_t j) const {
-    return n * image + c * channel + i * row + j * column;
-  }
-  // [pixels along a row, channels], from that element on.
-  Matrix Pixels(int64_t n, int64_t c, int64_t i, int64_t j) const {
-    return {start + Offset(n, c, i, j), column, channel};
-  }
+// Images have frames, rows and columns, which are the window's axes d, h and w.
+struct Pixel {
+  int64_t image, frame, row, column;
 };
 
-// Strides of [groups, filters, channels, rows, columns].
+struct Tap {
+  int64_t frame, row, column;
+};
+
+// Calls body(index, tap) for the taps of a window in order.
+template <class Body>
+void ForEachTap(const ops::Window& window, const Body& body) {
+  for (int64_t k = 0, index = 0; k < window.d.kernel; ++k) {
+    for (int64_t i = 0; i < window.h.kernel; ++i) {
+      for (int64_t j = 0; j < window.w.kernel; ++j) body(index++, Tap{k, i, j});
+    }
+  }
+}
+
+// Strides of [images, channels, frames, rows, columns].
+struct Images {
+  Address start;
+  int64_t image, channel, frame, row, column;
+
+  Address At(Pixel p, int64_t c = 0) const {
+    return start +
+           (p.image * image + c * channel + p.frame * frame + p.row * row + p.column * column);
+  }
+  // [pixels along a row, channels], from that element on.
+  Matrix Pixels(Pixel p, int64_t c = 0) const { return {At(p, c), column, channel}; }
+};
+
+// Strides of [groups, filters, channels, frames, rows, columns].
 struct Weights {
   Address start;
-  int64_t group, filter, channel, row, column;
+  int64_t group, filter, channel, frame, row, column;
 
-  // [channels, filters] of tap (i, j), from that filter and channel on.
-  Matrix Tap(int64_t g, int64_t f, int64_t c, int64_t i, int64_t j) const {
-    return {start + (g * group + f * filter + c * channel + i * row + j * column), channel, filter};
+  int64_t Offset(Tap t) const { return t.frame * frame + t.row * row + t.column * column; }
+  // [channels, filters] of a tap, from that filter and channel on.
+  Matrix At(int64_t g, int64_t f, int64_t c, Tap tap = {}) const {
+    return {start + (g * group + f * filter + c * channel + Offset(tap)), channel, filter};
   }
 };
 
@@ -43,9 +62,28 @@ inline Span SpanOf(const Parts& parts, int64_t part) {
 
 // Output pixels that are worked on together.
 struct Box {
-  Span images, rows, columns;
+  Span images, frames, rows, columns;
 
-  int64_t pixels() const { return images.count * rows.count * columns.count; }
+  int64_t pixels() const { return images.count * frames.count * rows.count * columns.count; }
+  Pixel first() const { return {images.first, frames.first, rows.first, columns.first}; }
+
+  // Calls body(pixels before, first pixel) for runs of whole rows that have `run` pixels each.
+  template <class Body>
+  void ForEachRun(int64_t run, const Body& body) const {
+    for (int64_t pixel = 0; pixel < pixels(); pixel += run) {
+      const int64_t row = pixel / columns.count, frame = row / rows.count;
+      body(pixel, Pixel{images.first + frame / frames.count, frames.first + frame % frames.count,
+                        rows.first + row % rows.count, columns.first});
+    }
+  }
+
+  // How many pixels in a row, in the box's own order, lie evenly spaced in `array`.
+  int64_t EvenRun(const Images& array) const {
+    const int64_t row = columns.count, frame = row * rows.count, image = frame * frames.count;
+    if (rows.count > 1 && array.row != row * array.column) return row;
+    if (frames.count > 1 && array.frame != frame * array.column) return frame;
+    return array.image == image * array.column ? pixels() : image;
+  }
 };
 
 struct Convolution {
@@ -57,73 +95,77 @@ struct Convolution {
   Images y;
   bool highest_precision;  // Rules out Winograd.
   Address bias = {};
-  Address residual = {};  // With the strides of y.
+  Images residual = {};
   ops::Activation activation = ops::Activation::kNone;
 
   int lanes() const { return x.start.dtype == Dtype::kF64 ? kLanes<double> : kLanes<float>; }
-  int64_t taps() const { return window.h.kernel * window.w.kernel; }
-  int64_t pixels() const { return images * window.h.output * window.w.output; }
+  int64_t taps() const { return window.d.kernel * window.h.kernel * window.w.kernel; }
+  int64_t image_pixels() const { return window.d.output * window.h.output * window.w.output; }
+  int64_t pixels() const { return images * image_pixels(); }
   double multiply_adds() const { return double(pixels()) * groups * filters * channels * taps(); }
+  Box whole() const {
+    return {{0, images}, {0, window.d.output}, {0, window.h.output}, {0, window.w.output}};
+  }
 
-  // Whether one filter's weights are contiguous as [channels, rows, columns].
+  // Whether one filter's weights are contiguous as [channels, frames, rows, columns].
   bool HasDenseFilters() const {
-    return w.channel == taps() && (window.h.kernel == 1 || w.row == window.w.kernel) &&
-           (window.w.kernel == 1 || w.column == 1);
+    const int64_t row = window.w.kernel, frame = window.h.kernel * row;
+    return w.channel == taps() && (window.d.kernel == 1 || w.frame == frame) &&
+           (window.h.kernel == 1 || w.row == row) && (row == 1 || w.column == 1);
   }
 
   // [pixels along a row, filters], from that element on. Filters count across groups.
-  Output OutputAt(int64_t n, int64_t f, int64_t i, int64_t j) const {
-    const Matrix addend{residual + y.Offset(n, f, i, j), y.column, y.channel};
-    return {y.Pixels(n, f, i, j), {bias + f, 0, 1}, addend, 1, 1, activation};
+  Output OutputAt(Pixel pixel, int64_t f = 0) const {
+    return {y.Pixels(pixel, f), {bias + f, 0, 1}, residual.Pixels(pixel, f), 1, 1, activation};
   }
 
-  // How many pixels of a box in a row, in its own order, lie evenly spaced in y.
-  int64_t EvenRun(const Box& box) const {
-    const int64_t row = box.columns.count, image = row * box.rows.count;
-    if (box.rows.count > 1 && y.row != row * y.column) return row;
-    return y.image == image * y.column ? box.pixels() : image;
-  }
-
-  // Calls body(first pixel, pixels, n, i) for each such run, which starts in image n and row i.
-  template <class Body>
-  void ForEachRun(const Box& box, const Body& body) const {
-    const int64_t run = EvenRun(box);
-    for (int64_t pixel = 0; pixel < box.pixels(); pixel += run) {
-      const int64_t row = pixel / box.columns.count;
-      body(pixel, run, box.images.first + row / box.rows.count,
-           box.rows.first + row % box.rows.count);
-    }
-  }
+  // How many pixels of a box one such output holds.
+  int64_t EvenRun(const Box& box) const { return Min(box.EvenRun(y), box.EvenRun(residual)); }
 };
 
 // All output pixels, cut into boxes of at most `most` pixels that are as wide as can be.
 struct Boxes {
-  Parts images, rows, columns;
+  Parts images, frames, rows, columns;
   int64_t total, size, count;
 
   Boxes(const Convolution& conv, int64_t most)
-      : images(Cut(conv.images, most / (conv.window.h.output * conv.window.w.output))),
+      : images(Cut(conv.images, most / conv.image_pixels())),
+        frames(Cut(conv.window.d.output, most / (conv.window.h.output * conv.window.w.output))),
         rows(Cut(conv.window.h.output, most / conv.window.w.output)),
         columns(Cut(conv.window.w.output, most)),
         total(conv.pixels()),
-        size(images.size * rows.size * columns.size),
-        count(images.count * rows.count * columns.count) {}
+        size(images.size * frames.size * rows.size * columns.size),
+        count(images.count * frames.count * rows.count * columns.count) {}
 
   Box operator[](int64_t index) const {
-    const int64_t band = index / columns.count;
-    return {SpanOf(images, band / rows.count), SpanOf(rows, band % rows.count),
-            SpanOf(columns, index % columns.count)};
+    const int64_t band = index / columns.count, slab = band / rows.count;
+    return {SpanOf(images, slab / frames.count), SpanOf(frames, slab % frames.count),
+            SpanOf(rows, band % rows.count), SpanOf(columns, index % columns.count)};
   }
+};
+
+// Convolutions of one x that differ in their windows and weights, and whose results interleave in
+// one array. The first has the most outputs along each axis.
+struct Phases {
+  const Convolution* all;
+  int64_t count = 1;
+  int64_t across = 1;  // Each run of this many takes turns along the same rows, and fills them.
+
+  const Convolution* begin() const { return all; }
+  const Convolution* end() const { return all + count; }
 };
 
 // The plain convolution of these dense arrays.
 Convolution Describe(const ops::ConvShape& shape, Address x, Address w, Address y);
 
-// Chooses among the paths below.
-void Convolve(const Convolution& conv, const Pool& pool, const Planner& planner);
+// Chooses one of the paths below for all phases.
+void Convolve(const Phases& phases, const Pool& pool, const Planner& planner);
+
+// Writes only what the epilogue makes of a sum of no terms.
+void ConvolveNothing(const Convolution& conv, const Pool& pool);
 
 // Vectors along filters: any convolution with at least one channel.
-void ConvolveDirect(const Convolution& conv, const Pool& pool);
+void ConvolveDirect(const Phases& phases, const Pool& pool);
 
 // Vectors along pixels: the same, but made for groups with too few filters to fill a vector.
 void ConvolvePlanar(const Convolution& conv, const Pool& pool);
@@ -132,8 +174,8 @@ void ConvolvePlanar(const Convolution& conv, const Pool& pool);
 bool SuitsDepthwise(const Convolution& conv);
 void ConvolveDepthwise(const Convolution& conv, const Pool& pool);
 
-// 3x3 with a quarter of the multiplications. Returns false if NaN, huge values or zeros spoiled
-// too many tiles to compute again one by one: all of y must then be.
+// 3x3 in each frame, with a quarter of the multiplications. Returns false if NaN, huge values or
+// zeros spoiled too many tiles to compute again one by one: all of y must then be.
 bool CanUseWinograd(const Convolution& conv);
 bool SuitsWinograd(const Convolution& conv);  // Whether it also beats ConvolveDirect.
 bool ConvolveWinograd(const Convolution& conv, const Pool& pool);
@@ -143,14 +185,12 @@ bool ConvolveWinograd(const Convolution& conv, const Pool& pool);
 template <class F>
 void PackWeights(const Convolution& conv, int64_t g, int64_t f, Span channels, Panels<F>& panels) {
   if (conv.HasDenseFilters()) {
-    const Matrix filters{conv.w.Tap(g, f, channels.first, 0, 0).start, 1, conv.w.filter};
+    const Matrix filters{conv.w.At(g, f, channels.first).start, 1, conv.w.filter};
     return panels.Pack(filters, 0, panels.depth);
   }
-  for (int64_t i = 0, row = 0; i < conv.window.h.kernel; ++i) {
-    for (int64_t j = 0; j < conv.window.w.kernel; ++j, row += channels.count) {
-      panels.Pack(conv.w.Tap(g, f, channels.first, i, j), row, channels.count);
-    }
-  }
+  ForEachTap(conv.window, [&](int64_t index, Tap tap) {
+    panels.Pack(conv.w.At(g, f, channels.first, tap), index * channels.count, channels.count);
+  });
 }
 
 // Calls body(example, pool) for a batch of convolutions that differ in their weights. Many examples

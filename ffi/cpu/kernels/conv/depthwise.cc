@@ -51,48 +51,76 @@ JAX_DEVOPS_SIMD void AddTaps(Vec<T> (&tile)[P][kVectors], const T* const* pixels
   }
 }
 
-// `padding` is a pixel of zeros, and `table` has room for the pixels of a tile's windows.
-template <class T, int P, int kTaps, int kStride>
-void ConvolveRow(const Convolution& conv, int64_t n, int64_t i, Span columns, const T* padding,
-                 const T** table) {
-  constexpr int kWidth = kVectors * kLanes<T>;
-  const ops::WindowAxis h = conv.window.h, w = conv.window.w;
-  const int64_t channels = conv.groups, next_pixel = conv.x.column;
-  const int64_t next_tap = conv.w.column, next_taps = conv.w.row;
-  const int64_t listed = kTaps > 0 ? (P - 1) * kStride + kTaps : P * w.kernel;
-  const Output output = conv.OutputAt(n, 0, i, columns.first);
-  const T *image = conv.x.start.as<T>() + n * conv.x.image, *weights = conv.w.start.as<T>();
-  // A tile's jumps from pixel to pixel hide from the hardware that x and y are streams.
-  const bool prefetches =
-      h.input > 0 && w.input > 0 && conv.pixels() * channels * int64_t{sizeof(T)} > kCachedBytes;
-  const int64_t newest_row =
-      Clamp(i * h.stride + (h.kernel - 1) * h.dilation - h.pad, 0, h.input) * conv.x.row;
+// One row of the window, for a row of outputs.
+template <class T>
+struct WindowRow {
+  const T* pixels;  // Null in the padding.
+  const T* weights;
+};
 
-  for (int64_t next_j = 0; next_j < columns.count; next_j += P) {
-    const int64_t j = Min(next_j, columns.count - P), left = (columns.first + j) * w.stride - w.pad;
+// What a thread keeps from one row of outputs to the next.
+template <class T>
+struct Tables {
+  const T* padding;    // A pixel of zeros.
+  WindowRow<T>* rows;  // Room for those of a window.
+  const T** pixels;    // Room for those of a tile's windows.
+};
+
+// Lists the rows that the outputs in the row of `at` read. Returns the last that is not padding.
+template <class T>
+const T* ListRows(const Convolution& conv, Pixel at, WindowRow<T>* rows) {
+  const ops::WindowAxis &d = conv.window.d, &h = conv.window.h;
+  const T *image = conv.x.start.as<T>() + at.image * conv.x.image, *newest = nullptr;
+  for (int64_t k = 0; k < d.kernel; ++k) {
+    const int64_t frame = at.frame * d.stride + k * d.dilation - d.pad;
+    for (int64_t i = 0; i < h.kernel; ++i) {
+      const int64_t row = at.row * h.stride + i * h.dilation - h.pad;
+      const bool inside = frame >= 0 && frame < d.input && row >= 0 && row < h.input;
+      if (inside) newest = image + frame * conv.x.frame + row * conv.x.row;
+      *rows++ = {inside ? newest : nullptr, conv.w.start.as<T>() + conv.w.Offset({k, i, 0})};
+    }
+  }
+  return newest;
+}
+
+template <class T, int P, int kTaps, int kStride>
+void ConvolveRow(const Convolution& conv, Pixel first, int64_t columns, const Tables<T>& tables) {
+  constexpr int kWidth = kVectors * kLanes<T>;
+  const auto [padding, rows, table] = tables;
+  const ops::WindowAxis w = conv.window.w;
+  const int64_t channels = conv.groups, next_pixel = conv.x.column, next_tap = conv.w.column;
+  const int64_t height = conv.window.d.kernel * conv.window.h.kernel;
+  const int64_t listed = kTaps > 0 ? (P - 1) * kStride + kTaps : P * w.kernel;
+  const Output output = conv.OutputAt(first);
+  const T* newest = ListRows(conv, first, rows);
+  // A tile's jumps from pixel to pixel hide from the hardware that x and y are streams.
+  const bool prefetches = newest && conv.pixels() * channels * int64_t{sizeof(T)} > kCachedBytes;
+  if (!prefetches) newest = conv.x.start.as<T>();
+
+  for (int64_t next_j = 0; next_j < columns; next_j += P) {
+    const int64_t j = Min(next_j, columns - P), left = (first.column + j) * w.stride - w.pad;
     const bool is_inner = kTaps > 0 && left >= 0 && left + listed <= w.input;
-    for (int64_t u = 0; u < h.kernel; ++u) {
-      const int64_t row = i * h.stride + u * h.dilation - h.pad;
-      const uint64_t limit = row >= 0 && row < h.input ? w.input : 0;
-      if (is_inner && limit > 0) {
-        const T* pixel = image + row * conv.x.row + left * next_pixel;
+    for (int64_t u = 0; u < height; ++u) {
+      const T* row = rows[u].pixels;
+      if (is_inner && row) {
+        const T* pixel = row + left * next_pixel;
         for (int64_t e = 0; e < listed; ++e, pixel += next_pixel) table[u * listed + e] = pixel;
         continue;
       }
+      const uint64_t limit = row ? w.input : 0;
       for (int64_t e = 0; e < listed; ++e) {
         const int64_t column = left + (kTaps > 0 ? e : e % P * w.stride + e / P * w.dilation);
-        table[u * listed + e] =
-            uint64_t(column) < limit ? image + row * conv.x.row + column * next_pixel : padding;
+        table[u * listed + e] = uint64_t(column) < limit ? row + column * next_pixel : padding;
       }
     }
     constexpr int kInputs = P * Max(kStride, 1);
-    const T *ahead = image + (newest_row + Clamp(left + 2 * kInputs, 0, 2 * w.input) * next_pixel),
+    const T *ahead = newest + Clamp(left + 2 * kInputs, 0, 2 * w.input) * next_pixel,
             *results = output.out.At<T>(j + 2 * P, 0);
     for (int64_t next_c = 0; next_c < channels; next_c += kWidth) {
       const int64_t c = Min(next_c, channels - kWidth);
       Vec<T> tile[P][kVectors] = {};
-      for (int64_t u = 0; u < h.kernel; ++u) {
-        AddTaps<kTaps, kStride>(tile, table + u * listed, c, weights + u * next_taps + c, next_tap,
+      for (int64_t u = 0; u < height; ++u) {
+        AddTaps<kTaps, kStride>(tile, table + u * listed, c, rows[u].weights + c, next_tap,
                                 w.kernel);
       }
       if (prefetches) {
@@ -129,7 +157,8 @@ void ConvolveDepthwise(const Convolution& conv, const Pool& pool) {
   // Long rows, as of audio, are cut into pieces. The last takes the remainder, so holds a tile.
   constexpr int64_t kPiece = 16 * kPixels;
   const int64_t height = conv.window.h.output, width = conv.window.w.output;
-  const int64_t pieces = Max(width / kPiece, 1), tasks = conv.images * height * pieces;
+  const int64_t depth = conv.window.d.output, pieces = Max(width / kPiece, 1);
+  const int64_t tasks = conv.images * depth * height * pieces;
   WithFloatType(conv.x.start.dtype, [&]<class T>() {
     const auto kernel = ChooseKernel<T>(conv.window.w);
     const double nanoseconds = 2 * FmaNanoseconds<T>(conv.multiply_adds()) +
@@ -137,11 +166,14 @@ void ConvolveDepthwise(const Convolution& conv, const Pool& pool) {
     ParallelRanges(pool, tasks, nanoseconds / tasks, [&](int64_t begin, int64_t end) {
       const Scratch<T> padding(conv.groups);
       const Scratch<const T*> table(kPixels * conv.taps());
+      const Scratch<WindowRow<T>> rows(conv.taps() / conv.window.w.kernel);
+      const Tables<T> tables{padding.data(), rows.data(), table.data()};
       Fill(padding.data(), 0, conv.groups);
       for (int64_t task = begin; task < end; ++task) {
         const int64_t row = task / pieces, piece = task % pieces, first = piece * kPiece;
-        kernel(conv, row / height, row % height,
-               {first, piece + 1 < pieces ? kPiece : width - first}, padding.data(), table.data());
+        const int64_t frame = row / height;
+        kernel(conv, {frame / depth, frame % depth, row % height, first},
+               piece + 1 < pieces ? kPiece : width - first, tables);
       }
     });
   });

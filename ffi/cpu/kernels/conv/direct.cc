@@ -17,17 +17,25 @@ void PairChannels(const Band<F>& band, bool interleaved, int64_t channels, F* to
 }
 
 template <class F>
-void ConvolveBox(const Convolution& conv, const Box& box, int64_t group, Span filters,
-                 const Parts& channels) {
+Parts ChannelBlocks(const Convolution& conv) {
+  // The channels of a photo stay together. Whole vectors copy fastest; an even count can be paired.
+  const int64_t fit = Max(kBlockDepth<F> / conv.taps(), 4);
+  const int64_t unit = fit >= 2 * kLanes<F> ? kLanes<F> : 2;
+  return Cut(conv.channels, Min(fit, kBlockDepth<F> / 4) / unit * unit, unit);
+}
+
+// Computes [pixels, filters]. With an output, the totals go there and the sums are left undefined.
+template <class F>
+void SumBox(const Convolution& conv, const Box& box, int64_t group, Span filters,
+            const Sums<F>& sums, const Output* output) {
+  const Parts channels = ChannelBlocks<F>(conv);
   const bool interleaved = conv.x.channel == 1, dense = conv.HasDenseFilters();
   const bool paired = UsesPairs(conv.x.start.dtype) && conv.channels % 2 == 0;
   const int64_t pixels = box.pixels(), depth = channels.size * conv.taps();
-  const int64_t width = RoundUp(filters.count, kLanes<F>);
-  const int64_t first_filter = group * conv.filters + filters.first;
   const Parts parts = Cut(filters.count, BlockColumns<F>(depth), kPanel<F>);
   const Band<F> band(conv.x, conv.window, box, channels.size,
                      interleaved ? BandLayout::kInterleaved : BandLayout::kPlanar);
-  const Scratch<F> packed(Panels<F>::Size(depth, parts.size)), sums(pixels * width);
+  const Scratch<F> packed(Panels<F>::Size(depth, parts.size));
   const Scratch<F> pairs(paired ? band.size() / 2 + kLanes<F> : 0);
   const Scratch<int64_t> offsets(pixels + 2 * depth + Unpacked::kAhead);
   int64_t *const rows = offsets.data(), *const steps = rows + pixels;
@@ -36,7 +44,6 @@ void ConvolveBox(const Convolution& conv, const Box& box, int64_t group, Span fi
   band.ListPixels(rows);
   for (int64_t i = 0; halved && i < pixels; ++i) rows[i] /= 2;
 
-  const bool even = conv.EvenRun(box) == pixels;
   for (int64_t block = 0; block < channels.count; ++block) {
     const Span span = SpanOf(channels, block);
     band.Load({group * conv.channels + span.first, span.count});
@@ -53,53 +60,89 @@ void ConvolveBox(const Convolution& conv, const Box& box, int64_t group, Span fi
       if (HidesPacking(pixels, conv.x.start.dtype)) right.unpacked.rows = steps + depth;
       PackWeights(conv, group, filters.first + f, span, right);
       if (paired) right.Pair(dense ? conv.taps() : 1);
-      const Output output =
-          conv.OutputAt(box.images.first, first_filter + f, box.rows.first, box.columns.first);
+      const bool finishes = output && block + 1 == channels.count;
+      const Output part_output = finishes ? output->From(0, f) : Output{};
       Multiply<F>({paired ? pairs.data() : band.data(), 0, rows, steps}, pixels, right,
-                  {&sums[f], width, block > 0},
-                  even && block + 1 == channels.count ? &output : nullptr);
+                  {sums.data + f, sums.stride, block > 0}, finishes ? &part_output : nullptr);
     }
   }
-  if (even) return;
-  conv.ForEachRun(box, [&](int64_t pixel, int64_t count, int64_t n, int64_t i) {
-    Finish(&sums[pixel * width], width, count, filters.count,
-           conv.OutputAt(n, first_filter, i, box.columns.first));
+}
+
+// Computes phases that take turns along the rows of a box, whose sums take turns likewise. The box
+// is one of the first phase, so may hold a last column that the others lack.
+template <class F>
+void ConvolveRows(const Phases& phases, const Box& box, int64_t group, Span filters) {
+  const int64_t width = RoundUp(filters.count, kLanes<F>), stride = phases.count * width;
+  const int64_t first_filter = group * phases.all->filters + filters.first;
+  const Scratch<F> sums(box.pixels() * stride);
+  const int64_t run = phases.count == 1 ? phases.all->EvenRun(box) : box.columns.count;
+  if (phases.count == 1 && run == box.pixels()) {
+    const Output output = phases.all->OutputAt(box.first(), first_filter);
+    return SumBox<F>(*phases.all, box, group, filters, {sums.data(), width}, &output);
+  }
+  int64_t results = run * phases.count;
+  for (int64_t phase = 0; phase < phases.count; ++phase) {
+    const Convolution& conv = phases.all[phase];
+    SumBox<F>(conv, box, group, filters, {&sums[phase * width], stride}, nullptr);
+    results -= box.columns.first + box.columns.count > conv.window.w.output;
+  }
+  box.ForEachRun(run, [&](int64_t pixel, Pixel first) {
+    Output output = phases.all->OutputAt(first, first_filter);
+    output.out.row /= phases.count;
+    Finish(&sums[pixel * stride], width, results, filters.count, output);
   });
 }
 
+// The part of a box that a phase has.
+Box Within(Box box, const ops::Window& window) {
+  const auto crop = [](Span& span, const ops::WindowAxis& axis) {
+    span.count = Min(span.count, axis.output - span.first);
+  };
+  crop(box.frames, window.d);
+  crop(box.rows, window.h);
+  crop(box.columns, window.w);
+  return box;
+}
+
 template <class F>
-void ConvolveAs(const Convolution& conv, const Pool& pool) {
+void ConvolveAs(const Phases& phases, const Pool& pool) {
   // Enough to repay packing the weights, while the band and the sums stay in L2.
   constexpr int64_t kMostPixels = 512;
   constexpr int64_t kMostFilters = 256;
-  // The channels of a photo stay together. Whole vectors copy fastest; an even count can be paired.
-  const int64_t fit = Max(kBlockDepth<F> / conv.taps(), 4);
-  const int64_t unit = fit >= 2 * kLanes<F> ? kLanes<F> : 2;
-  const Parts channels = Cut(conv.channels, Min(fit, kBlockDepth<F> / 4) / unit * unit, unit);
-  const double nanoseconds =
-      FmaNanoseconds<F>((conv.pixels() + 8.0) * conv.groups * RoundUp(conv.filters, kLanes<F>) *
-                        (conv.channels * conv.taps() + 16));
+  const Convolution& conv = *phases.all;
+  double nanoseconds = 0;
+  for (const Convolution& phase : phases) {
+    nanoseconds +=
+        FmaNanoseconds<F>((phase.pixels() + 8.0) * conv.groups * RoundUp(conv.filters, kLanes<F>) *
+                          (conv.channels * phase.taps() + 16));
+  }
   const auto cut_pixels = [&](int64_t most) { return Boxes(conv, most); };
   const auto cut_filters = [&](int64_t most) { return Cut(conv.filters, most, kPanel<F>); };
-  const Grid most{Min(conv.pixels(), kMostPixels), Min(conv.filters, kMostFilters)};
-  const Grid grid =
-      ChooseGrid(most, conv.groups, UsefulThreads(pool, nanoseconds), cut_pixels, cut_filters);
+  const int64_t most_filters = Min(conv.filters, Max(kMostFilters / phases.across, kPanel<F>));
+  const int64_t most_pixels =
+      Clamp(kMostPixels * kMostFilters / (phases.across * most_filters), kTileRows, kMostPixels);
+  // Phases of other rows and frames are tasks of their own.
+  const int64_t copies = conv.groups * phases.count / phases.across;
+  const Grid grid = ChooseGrid({Min(conv.pixels(), most_pixels), most_filters}, copies,
+                               UsefulThreads(pool, nanoseconds), cut_pixels, cut_filters);
   const Boxes boxes = cut_pixels(grid.rows);
   const Parts filters = cut_filters(grid.columns);
-  const int64_t tasks = boxes.count * conv.groups * filters.count;
+  const int64_t tasks = boxes.count * copies * filters.count;
   ParallelRanges(pool, tasks, nanoseconds / tasks, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t block = task / filters.count;
-      ConvolveBox<F>(conv, boxes[block / conv.groups], block % conv.groups,
-                     SpanOf(filters, task % filters.count), channels);
+      const int64_t block = task / filters.count, copy = block % copies;
+      const Phases row{phases.all + copy / conv.groups * phases.across, phases.across};
+      const Box box = Within(boxes[block / copies], row.all->window);
+      if (box.pixels() == 0) continue;
+      ConvolveRows<F>(row, box, copy % conv.groups, SpanOf(filters, task % filters.count));
     }
   });
 }
 
 }  // namespace
 
-void ConvolveDirect(const Convolution& conv, const Pool& pool) {
-  WithComputeType(conv.x.start.dtype, [&]<class F>() { ConvolveAs<F>(conv, pool); });
+void ConvolveDirect(const Phases& phases, const Pool& pool) {
+  WithComputeType(phases.all->x.start.dtype, [&]<class F>() { ConvolveAs<F>(phases, pool); });
 }
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::products

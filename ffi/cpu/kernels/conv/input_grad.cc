@@ -1,6 +1,7 @@
 // The gradient in x is a convolution of dy with the weights flipped, and with channels and filters
 // swapped. With a stride, each phase of dx (every stride-th element, from some start) meets only
 // some taps, and is a convolution of stride 1 with those: no zero is ever multiplied.
+// conv_transpose is the same with an epilogue.
 #include "cpu/kernels/conv/convolution.h"
 #include "ops/conv.h"
 
@@ -8,14 +9,14 @@ namespace jax_devops::cpu::JAX_DEVOPS_ISA {
 namespace products {
 namespace {
 
-struct Phase {
+struct AxisPhase {
   ops::WindowAxis axis;  // Its kernel is 0 if no tap reaches the phase.
   int64_t last_tap, tap_step;
 };
 
 // Element start + j * stride of x meets tap t in output j + (start + pad - t * dilation) / stride,
 // where that divides.
-Phase PhaseOf(const ops::WindowAxis& axis, int64_t start) {
+AxisPhase PhaseOf(const ops::WindowAxis& axis, int64_t start) {
   const int64_t common = Gcd(axis.stride, axis.dilation), tap_step = axis.stride / common;
   const int64_t count = CeilDiv(axis.input - start, axis.stride);
   for (int64_t tap = axis.kernel - 1; tap >= Max(axis.kernel - tap_step, 0); --tap) {
@@ -29,62 +30,141 @@ Phase PhaseOf(const ops::WindowAxis& axis, int64_t start) {
   return {{axis.output, count, 0, 1, 1, 0}, 0, 0};
 }
 
-// x of `forward` is the result, and its y the operand.
-void InputGrad(const Convolution& forward, const Pool& pool, const Planner& planner) {
-  const ops::WindowAxis &h = forward.window.h, &w = forward.window.w;
-  const Images& dx = forward.x;
-  const Weights& weights = forward.w;
-  const int64_t rows = Min(h.stride, h.input), columns = Min(w.stride, w.input);
-  const auto reaches_all = [](const ops::WindowAxis& axis, int64_t phases) {
-    for (int64_t start = 0; start < phases; ++start) {
-      if (PhaseOf(axis, start).axis.kernel == 0) return false;
+// The phases of one axis that some tap reaches.
+struct ReachedPhases {
+  const int64_t period;  // How many there are in all.
+  const Scratch<int64_t> starts;
+  int64_t count = 0;
+
+  explicit ReachedPhases(const ops::WindowAxis& axis)
+      : period(Min(axis.stride, axis.input)), starts(Min(period, axis.kernel)) {
+    for (int64_t start = 0; start < period; ++start) {
+      if (PhaseOf(axis, start).axis.kernel > 0) starts[count++] = start;
     }
-    return true;
+  }
+  bool all() const { return count == period; }
+};
+
+// Swaps the roles of x and y, and of channels and filters. The window stays that of `forward`.
+Convolution Swapped(const Convolution& forward) {
+  Convolution conv = forward;
+  conv.x = forward.y, conv.y = forward.x;
+  conv.channels = forward.filters, conv.filters = forward.channels;
+  conv.w.channel = forward.w.filter, conv.w.filter = forward.w.channel;
+  return conv;
+}
+
+// The phase of a swapped convolution whose first result is `start`.
+Convolution PhaseFrom(Convolution conv, Pixel start) {
+  const auto narrow = [&](ops::WindowAxis& axis, int64_t first, int64_t& tap, int64_t& result) {
+    const AxisPhase phase = PhaseOf(axis, first);
+    conv.w.start = conv.w.start + phase.last_tap * tap;
+    conv.y.start = conv.y.start + first * result;
+    tap *= -phase.tap_step;
+    result *= Min(axis.stride, axis.input);
+    axis = phase.axis;
   };
-  if (!planner.dry_run && !(reaches_all(h, rows) && reaches_all(w, columns))) {
-    const int64_t bytes = forward.images * dx.image * dx.start.bytes();
-    ParallelRanges(pool, bytes, StreamNanoseconds(1), [&](int64_t begin, int64_t end) {
-      __builtin_memset(dx.start.as<char>() + begin, 0, end - begin);
-    });
+  narrow(conv.window.d, start.frame, conv.w.frame, conv.y.frame);
+  narrow(conv.window.h, start.row, conv.w.row, conv.y.row);
+  narrow(conv.window.w, start.column, conv.w.column, conv.y.column);
+  return conv;
+}
+
+// Gives all of the result the value that it has where no tap reaches.
+void Clear(Convolution conv, const Pool& pool) {
+  if (conv.bias) {
+    auto& [h, w, d, rank] = conv.window;
+    d.output = d.input, h.output = h.input, w.output = w.input;
+    return ConvolveNothing(conv, pool);
   }
-  for (int64_t i = 0; i < rows; ++i) {
-    const Phase down = PhaseOf(h, i);
-    for (int64_t j = 0; j < columns && down.axis.kernel > 0; ++j) {
-      const Phase across = PhaseOf(w, j);
-      if (across.axis.kernel == 0) continue;
-      Convolve({forward.images,
-                forward.groups,
-                forward.filters,
-                forward.channels,
-                {down.axis, across.axis},
-                forward.y,
-                {weights.Tap(0, 0, 0, down.last_tap, across.last_tap).start, weights.group,
-                 weights.channel, weights.filter, -down.tap_step * weights.row,
-                 -across.tap_step * weights.column},
-                {dx.start + dx.Offset(0, 0, i, j), dx.image, dx.channel, rows * dx.row,
-                 columns * dx.column},
-                forward.highest_precision},
-               pool, planner);
+  const int64_t bytes = conv.images * conv.y.image * conv.y.start.bytes();
+  ParallelRanges(pool, bytes, StreamNanoseconds(1), [&](int64_t begin, int64_t end) {
+    __builtin_memset(conv.y.start.as<char>() + begin, 0, end - begin);
+  });
+}
+
+void ConvolvePhases(const Convolution& conv, const Pool& pool, const Planner& planner) {
+  const ReachedPhases frames(conv.window.d), rows(conv.window.h), columns(conv.window.w);
+  const int64_t count = conv.channels == 0 ? 0 : frames.count * rows.count * columns.count;
+  if (!planner.dry_run && !(count > 0 && frames.all() && rows.all() && columns.all())) {
+    Clear(conv, pool);
+  }
+  if (count == 0) return;
+  const Scratch<Convolution> phases(count);
+  for (int64_t index = 0; index < count; ++index) {
+    const int64_t row = index / columns.count;
+    phases[index] =
+        PhaseFrom(conv, {0, frames.starts[row / rows.count], rows.starts[row % rows.count],
+                         columns.starts[index % columns.count]});
+  }
+  Convolve({phases.data(), count, columns.all() ? columns.count : 1}, pool, planner);
+}
+
+// Copies [count, taps] to rows that lie `stride` apart.
+template <class F>
+void TransposeTaps(Address from, int64_t count, int64_t taps, Address to, int64_t stride,
+                   const Pool& pool) {
+  constexpr int64_t kPieceWeights = 4096;  // Stay in L1.
+  const Parts pieces = Cut(count, Max(kPieceWeights / taps, kLanes<F>), kLanes<F>);
+  const double nanoseconds = StreamNanoseconds(4 * pieces.size * taps * sizeof(F));
+  ParallelRanges(pool, pieces.count, nanoseconds, [&](int64_t begin, int64_t end) {
+    const Scratch<F> block(taps * pieces.size);
+    for (int64_t piece = begin; piece < end; ++piece) {
+      const auto [first, size] = SpanOf(pieces, piece);
+      Gather({from + first * taps, 1, taps}, taps, size, block.data(), pieces.size);
+      Finish(block.data(), pieces.size, taps, size, {{to + first, stride, 1}});
     }
+  });
+}
+
+// x of `forward` is the result, to which its epilogue applies, and its y the operand.
+void InputGrad(const Convolution& forward, const Pool& pool, const Planner& planner) {
+  Convolution conv = Swapped(forward);
+  const int64_t taps = conv.taps();
+  if (taps == 1 || conv.w.filter != taps || conv.w.column != 1 || conv.filters < conv.lanes()) {
+    return ConvolvePhases(conv, pool, planner);
   }
+  // With channels first, packing would pick one weight from each run of taps. So it reads a copy,
+  // as [taps, groups, channels, filters].
+  const int64_t group = conv.channels * conv.filters, count = conv.groups * group;
+  const int64_t tap = Staggered<uint16_t>(count);
+  const Scratch<char> memory(planner.dry_run ? 0 : taps * tap * conv.w.start.bytes());
+  const Address copy{memory.data(), conv.w.start.dtype};
+  WithComputeType(copy.dtype, [&]<class F>() {
+    if (!planner.dry_run && count > 0) TransposeTaps<F>(conv.w.start, count, taps, copy, tap, pool);
+  });
+  conv.w = {copy, group, 1, conv.filters, conv.w.frame * tap, conv.w.row * tap, tap};
+  ConvolvePhases(conv, pool, planner);
 }
 
 }  // namespace
 }  // namespace products
 
-void Run(const ops::ConvInputGrad& op, const Pool& pool, const Planner& planner) {
-  using ops::ConvInputGrad;
+void Run(const ops::ConvTranspose& op, const Pool& pool, const Planner& planner) {
   products::ForEachExample(
       op, op.batch.count, pool, planner, [&](int64_t example, const Pool& threads) {
         const auto offsets = op.batch.At(example);
         const auto at = [&](const void* data, int array) {
           return products::Address{data, op.dtype} + offsets[array];
         };
-        products::InputGrad(
-            products::Describe(op, at(op.dx, ConvInputGrad::kDx), at(op.w, ConvInputGrad::kW),
-                               at(op.dy, ConvInputGrad::kDy)),
-            threads, planner);
+        auto forward = products::Describe(op, at(op.y, op.kY), at(op.w, op.kW), at(op.x, op.kX));
+        forward.bias = at(op.bias, op.kBias);
+        forward.activation = op.activation;
+        products::InputGrad(forward, threads, planner);
       });
+}
+
+void Run(const ops::ConvInputGrad& op, const Pool& pool, const Planner& planner) {
+  const ops::ConvShape& shape = op;
+  ops::ConvTranspose plain{
+      shape, op.dy, op.w, nullptr, op.dx, {op.batch.rank, op.batch.count}, ops::Activation::kNone};
+  for (int axis = 0; axis < op.batch.rank; ++axis) {
+    plain.batch.dims[axis] = op.batch.dims[axis];
+    plain.batch.strides[plain.kX][axis] = op.batch.strides[op.kDy][axis];
+    plain.batch.strides[plain.kW][axis] = op.batch.strides[op.kW][axis];
+    plain.batch.strides[plain.kY][axis] = op.batch.strides[op.kDx][axis];
+  }
+  Run(plain, pool, planner);
 }
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA

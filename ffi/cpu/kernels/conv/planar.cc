@@ -52,31 +52,36 @@ void MultiplyPlane(const Plane<F>& plane, Lookahead& inputs, Lookahead& results)
   }
 }
 
-// Writes the sums of some filters, `stride` apart, in which rows lie `pitch` apart.
+// Writes the sums of some filters, `stride` apart, in which pixels lie as they do in the band.
 template <class F>
-void FinishPlanes(const Convolution& conv, const Box& box, Span filters, const F* sums,
-                  int64_t stride, int64_t pitch) {
-  const auto at = [&](int64_t f, int64_t i) {
-    return conv.OutputAt(box.images.first, filters.first + f, box.rows.first + i, box.columns.first)
-        .Transposed();
-  };
-  if (conv.y.channel < conv.y.column) {
-    for (int64_t i = 0; i < box.rows.count; ++i) {
-      Finish(sums + i * pitch, stride, filters.count, box.columns.count, at(0, i));
+void FinishPlanes(const Convolution& conv, const Box& box, const Band<F>& band, Span filters,
+                  const F* sums, int64_t stride) {
+  const int64_t pitch = band.PixelOffset({0, 0, 1, 0});
+  for (int64_t k = 0; k < box.frames.count; ++k, sums += band.PixelOffset({0, 1, 0, 0})) {
+    const auto at = [&](int64_t f, int64_t i) {
+      const Pixel pixel{box.images.first, box.frames.first + k, box.rows.first + i,
+                        box.columns.first};
+      return conv.OutputAt(pixel, filters.first + f).Transposed();
+    };
+    if (conv.y.channel < conv.y.column) {
+      for (int64_t i = 0; i < box.rows.count; ++i) {
+        Finish(sums + i * pitch, stride, filters.count, box.columns.count, at(0, i));
+      }
+      continue;
     }
-    return;
-  }
-  for (int64_t f = 0; f < filters.count; ++f) {
-    Output plane = at(f, 0);
-    plane.out.row = plane.addend.row = conv.y.row;
-    plane.bias.row = 0;
-    Finish(sums + f * stride, pitch, box.rows.count, box.columns.count, plane);
+    for (int64_t f = 0; f < filters.count; ++f) {
+      Output plane = at(f, 0);
+      plane.out.row = conv.y.row;
+      plane.addend.row = conv.residual.row;
+      plane.bias.row = 0;
+      Finish(sums + f * stride, pitch, box.rows.count, box.columns.count, plane);
+    }
   }
 }
 
 // Rows of some channels of an image with channels first, which are one run for each channel.
 Lookahead RowsAhead(const Images& images, int64_t n, Span channels, Span rows) {
-  return {{images.start + images.Offset(n, channels.first, rows.first, 0), images.channel, 1},
+  return {{images.At({n, 0, rows.first, 0}, channels.first), images.channel, 1},
           channels.count,
           rows.count * images.row};
 }
@@ -90,7 +95,8 @@ void ConvolveBox(const Convolution& conv, const F* weights, const Box& box, Span
                                                          MultiplyPlane<3>, MultiplyPlane<4>};
   const Band<F> band(conv.x, conv.window, box, together * channels.size, BandLayout::kFlat);
   const int64_t taps = conv.taps(), filter_size = conv.channels * taps;
-  const int64_t length = band.Pixel(0, box.rows.count - 1, box.columns.count);
+  const int64_t length =
+      band.PixelOffset({0, box.frames.count - 1, box.rows.count - 1, box.columns.count});
   const int64_t stride = RoundUp(length, kLanes<F>) + Band<F>::kSlack;
   const Scratch<F> sums(together * conv.filters * stride);
   const Scratch<int64_t> steps(channels.size * taps);
@@ -100,7 +106,8 @@ void ConvolveBox(const Convolution& conv, const F* weights, const Box& box, Span
   // Where planes are long streams, memory works on the next while the FMAs work on this one.
   constexpr int64_t kLongPlane = 512;
   const bool streams = length >= kLongPlane && conv.x.column == 1 && conv.y.column == 1 &&
-                       conv.window.h.stride <= 2 && box.columns.count == conv.window.w.output;
+                       conv.window.rank < 3 && conv.window.h.stride <= 2 &&
+                       box.columns.count == conv.window.w.output;
   const int64_t top = Clamp(box.rows.first * conv.window.h.stride, 0, conv.window.h.input);
   const Span input_rows{top, Min(box.rows.count * conv.window.h.stride, conv.window.h.input - top)};
 
@@ -134,7 +141,7 @@ void ConvolveBox(const Convolution& conv, const F* weights, const Box& box, Span
         }
       }
     }
-    FinishPlanes(conv, box, filters, sums.data(), stride, band.Pixel(0, 1, 0));
+    FinishPlanes(conv, box, band, filters, sums.data(), stride);
   }
 }
 
@@ -143,13 +150,10 @@ void GatherWeights(const Convolution& conv, F* to) {
   const int64_t taps = conv.taps();
   WithFloatType(conv.w.start.dtype, [&]<class T>() {
     for (int64_t filter = 0; filter < conv.groups * conv.filters; ++filter) {
-      const T* from = conv.w.Tap(filter / conv.filters, filter % conv.filters, 0, 0, 0).At<T>(0, 0);
+      const T* from = conv.w.At(filter / conv.filters, filter % conv.filters, 0).start.as<T>();
       for (int64_t c = 0; c < conv.channels; ++c, from += conv.w.channel, to += taps) {
-        for (int64_t i = 0, tap = 0; i < conv.window.h.kernel; ++i) {
-          for (int64_t j = 0; j < conv.window.w.kernel; ++j) {
-            to[tap++] = Widen(from[i * conv.w.row + j * conv.w.column]);
-          }
-        }
+        ForEachTap(conv.window,
+                   [&](int64_t index, Tap tap) { to[index] = Widen(from[conv.w.Offset(tap)]); });
       }
     }
   });
@@ -173,7 +177,7 @@ void ConvolveAs(const Convolution& conv, const Pool& pool) {
 
   const Parts channels = Cut(conv.channels, kChannels);
   const int64_t widest = Max(channels.size, conv.filters);
-  const int64_t image = conv.window.h.output * conv.window.w.output;
+  const int64_t image = conv.image_pixels();
   const bool interleaved = conv.x.channel == 1;
   const int64_t together =
       channels.count > 1

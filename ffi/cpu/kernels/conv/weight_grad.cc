@@ -24,23 +24,21 @@ void SumBlock(const Convolution& conv, const Boxes& boxes, Span slice, int64_t g
     band.ListTaps(channels.count, dense, taps.data());
     band.ListPixels(pixels.data());
     Panels<F> dy{packed.data(), box.pixels(), filters.count};
-    conv.ForEachRun(box, [&](int64_t pixel, int64_t count, int64_t n, int64_t i) {
-      dy.Pack(conv.y.Pixels(n, group * conv.filters + filters.first, i, box.columns.first), pixel,
-              count);
+    const int64_t run = box.EvenRun(conv.y);
+    box.ForEachRun(run, [&](int64_t pixel, Pixel first) {
+      dy.Pack(conv.y.Pixels(first, group * conv.filters + filters.first), pixel, run);
     });
     Multiply<F>({band.data(), 0, taps.data(), pixels.data()}, rows, dy,
                 {sums.data(), width, index > 0});
   }
   if (dense) {
-    const Address start = conv.w.Tap(group, filters.first, channels.first, 0, 0).start;
+    const Address start = conv.w.At(group, filters.first, channels.first).start;
     return Finish(sums.data(), width, rows, filters.count, {{start, 1, conv.w.filter}});
   }
-  for (int64_t i = 0, row = 0; i < conv.window.h.kernel; ++i) {
-    for (int64_t j = 0; j < conv.window.w.kernel; ++j, row += channels.count) {
-      Finish(&sums[row * width], width, channels.count, filters.count,
-             {conv.w.Tap(group, filters.first, channels.first, i, j)});
-    }
-  }
+  ForEachTap(conv.window, [&](int64_t index, Tap tap) {
+    Finish(&sums[index * channels.count * width], width, channels.count, filters.count,
+           {conv.w.At(group, filters.first, channels.first, tap)});
+  });
 }
 
 // A depthwise gradient has vectors along groups, and sums this many of them at a time.
@@ -49,8 +47,10 @@ constexpr int kGroupVectors = 4;
 template <class F>
 void SumGroups(const Convolution& conv, const Boxes& boxes, Span slice, Span groups) {
   constexpr int kWidth = kGroupVectors * kLanes<F>;
-  const ops::WindowAxis &h = conv.window.h, &w = conv.window.w;
-  const ops::Window same{{h.output, h.output, 1, 1, 1, 0}, {w.output, w.output, 1, 1, 1, 0}};
+  const auto outputs = [](const ops::WindowAxis& axis) {
+    return ops::WindowAxis{axis.output, axis.output, 1, 1, 1, 0};
+  };
+  const ops::Window same{outputs(conv.window.h), outputs(conv.window.w), outputs(conv.window.d)};
   const Scratch<F> sums(conv.taps() * kWidth);
   const Scratch<int64_t> pixels(boxes.size);
   Fill(sums.data(), 0, conv.taps() * kWidth);
@@ -61,8 +61,8 @@ void SumGroups(const Convolution& conv, const Boxes& boxes, Span slice, Span gro
     x.Load(groups);
     dy.Load(groups);
     x.ListPixels(pixels.data());
-    for (int64_t tap = 0; tap < conv.taps(); ++tap) {
-      const F* input = x.data() + x.Tap(tap / w.kernel, tap % w.kernel);
+    ForEachTap(conv.window, [&](int64_t row, Tap tap) {
+      const F* input = x.data() + x.TapOffset(tap);
       Vec<F> tile[kGroupVectors] = {};
       for (int64_t pixel = 0, count = box.pixels(); pixel < count; ++pixel) {
         JAX_DEVOPS_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
@@ -71,12 +71,12 @@ void SumGroups(const Convolution& conv, const Boxes& boxes, Span slice, Span gro
         }
       }
       JAX_DEVOPS_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
-        F* sum = &sums[tap * kWidth + v * kLanes<F>];
+        F* sum = &sums[row * kWidth + v * kLanes<F>];
         Store(sum, Load(sum) + tile[v]);
       }
-    }
+    });
   }
-  const Address start = conv.w.Tap(groups.first, 0, 0, 0, 0).start;
+  const Address start = conv.w.At(groups.first, 0, 0).start;
   Finish(sums.data(), kWidth, conv.taps(), groups.count, {{start, conv.w.column, conv.w.group}});
 }
 

@@ -17,11 +17,20 @@ double Cost(const Convolution& conv) {
   // Short products run that much slower than long ones, and start and end as if they had that many
   // more channels. Handing the shared operand to other threads has a fixed cost too.
   constexpr double kShortProducts = 1.2, kExtraChannels = 6, kHandOver = 250'000;
-  const double tiles = Tiling(conv).count, channels = conv.channels;
+  const double tiles = Tiling(conv).count, channels = conv.window.d.kernel * conv.channels;
   const double filters = RoundUp(conv.filters, kLanes<float>);
   return kShortProducts * kPoints * tiles * (channels + kExtraChannels) * filters +
          kWeightCost * channels * filters + kHandOver +
-         kTileCost * tiles * (RoundUp(conv.channels, kLanes<float>) + filters);
+         kTileCost * tiles *
+             (conv.window.d.kernel * RoundUp(conv.channels, kLanes<float>) + filters);
+}
+
+// The terms that come from one frame of the window.
+Convolution FrameOfWindow(Convolution conv, int64_t frame) {
+  conv.window.d.kernel = 1;
+  conv.window.d.pad -= frame * conv.window.d.dilation;
+  conv.w.start = conv.w.start + frame * conv.w.frame;
+  return conv;
 }
 
 // sums (+)= inputs @ weights at each point.
@@ -38,20 +47,27 @@ void MultiplyPoints(const Inputs& inputs, int64_t tiles, const Points& weights, 
 void ShareWeights(const Convolution& conv, const Pool& pool, SpoiledTiles& spoiled) {
   // Enough tiles to repay streaming all weights past them.
   constexpr int64_t kMostTiles = 48, kMostFilters = 64, kChannels = 16;
-  const int64_t depth = conv.channels, width = RoundUp(depth, kLanes<float>);
+  const int64_t frames = conv.window.d.kernel, depth = frames * conv.channels;
+  // Each frame's channels are written as whole vectors, of which the next frame overwrites the
+  // rest.
+  const int64_t width =
+      RoundUp(depth - conv.channels + RoundUp(conv.channels, kLanes<float>), kLanes<float>);
   const Parts filters = Cut(conv.filters, kMostFilters, kPanel<float>);
-  const Parts channels = Cut(depth, kChannels);
+  const Parts channels = Cut(conv.channels, kChannels);
   const int64_t stride = Staggered<float>(Panels<float>::Size(depth, filters.size));
   const Scratch<float> shared(filters.count * kPoints * stride);
   const auto weights = [&](int64_t block) {
     return Points{&shared[block * kPoints * stride], stride};
   };
   ParallelFor(pool, filters.count * channels.count,
-              FmaNanoseconds<float>(kWeightCost * filters.size * channels.size), [&](int64_t task) {
+              FmaNanoseconds<float>(kWeightCost * frames * filters.size * channels.size),
+              [&](int64_t task) {
                 const int64_t block = task / channels.count;
                 const Span span = SpanOf(channels, task % channels.count);
-                TransformWeights(conv, SpanOf(filters, block), span, weights(block), span.first,
-                                 depth);
+                for (int64_t k = 0; k < frames; ++k) {
+                  TransformWeights(FrameOfWindow(conv, k), SpanOf(filters, block), span,
+                                   weights(block), k * conv.channels + span.first, depth);
+                }
               });
 
   const int64_t count = Tiling(conv).count;
@@ -68,7 +84,9 @@ void ShareWeights(const Convolution& conv, const Pool& pool, SpoiledTiles& spoil
     const Scratch<float> own(kPoints * (input_stride + sum_stride));
     const Inputs inputs{{own.data(), input_stride}, width, 0};
     const Points sums{inputs.points[kPoints], sum_stride};
-    TransformInputs(conv, span, inputs);
+    for (int64_t k = 0; k < frames; ++k) {
+      TransformInputs(FrameOfWindow(conv, k), span, {inputs.points + k * conv.channels, width, 0});
+    }
     for (int64_t block = 0; block < filters.count; ++block) {
       MultiplyPoints(inputs, span.count, weights(block), depth, filters.Size(block), sums, false);
       TransformOutputs(conv, span, SpanOf(filters, block), sums, spoiled);
@@ -80,21 +98,25 @@ void ShareWeights(const Convolution& conv, const Pool& pool, SpoiledTiles& spoil
 void ShareInputs(const Convolution& conv, const Pool& pool, SpoiledTiles& spoiled) {
   // Deep enough to repay a pass over the sums, while the transformed weights stay in L2.
   constexpr int64_t kMostTiles = 144, kChannels = 64;
-  const int64_t width = RoundUp(conv.channels, kLanes<float>);
+  const int64_t frames = conv.window.d.kernel;
+  const int64_t width = frames * RoundUp(conv.channels, kLanes<float>);
   const Parts rounds =
       Cut(Tiling(conv).count, Clamp(kSharedFloats / (kPoints * width), 1, kMostTiles));
   const Parts channels = Cut(conv.channels, kChannels, kLanes<float>);
   const Parts filters = Cut(conv.filters, Max(kPanel<float>, 32), kPanel<float>);
   const int64_t block_depth = RoundUp(channels.size, kLanes<float>);
   const int64_t input_stride = Staggered<float>(rounds.size * block_depth);
-  const Scratch<float> shared(channels.count * kPoints * input_stride);
+  const Scratch<float> shared(frames * channels.count * kPoints * input_stride);
   const Inputs inputs{{shared.data(), input_stride}, block_depth, kPoints * input_stride};
   const double nanoseconds = FmaNanoseconds<float>(Cost(conv)) / rounds.count;
   for (int64_t round = 0; round < rounds.count && !spoiled.TooMany(); ++round) {
     const Span all = SpanOf(rounds, round);
     ParallelRanges(pool, all.count, FmaNanoseconds<float>(kTileCost * width),
                    [&](int64_t begin, int64_t end) {
-                     TransformInputs(conv, {all.first + begin, end - begin}, inputs.From(begin));
+                     for (int64_t k = 0; k < frames; ++k) {
+                       TransformInputs(FrameOfWindow(conv, k), {all.first + begin, end - begin},
+                                       inputs.From(begin, k * channels.count));
+                     }
                    });
     // Only more threads than blocks of filters make it worth transforming a filter twice.
     const int64_t copies = CeilDiv(UsefulThreads(pool, nanoseconds), filters.count);
@@ -108,9 +130,10 @@ void ShareInputs(const Convolution& conv, const Pool& pool, SpoiledTiles& spoile
       const int64_t sum_stride = Staggered<float>(Panels<float>::Size(tiles.size, filters.size));
       const Scratch<float> own(kPoints * (weight_stride + sum_stride));
       const Points weights{own.data(), weight_stride}, sums{weights[kPoints], sum_stride};
-      for (int64_t part = 0; part < channels.count; ++part) {
-        const Span depth = SpanOf(channels, part);
-        TransformWeights(conv, block, depth, weights, 0, depth.count);
+      for (int64_t part = 0; part < frames * channels.count; ++part) {
+        const Span depth = SpanOf(channels, part % channels.count);
+        TransformWeights(FrameOfWindow(conv, part / channels.count), block, depth, weights, 0,
+                         depth.count);
         MultiplyPoints(inputs.From(span.first, part), span.count, weights, depth.count, block.count,
                        sums, part > 0);
       }
@@ -139,8 +162,9 @@ bool SuitsWinograd(const Convolution& conv) {
 
 bool ConvolveWinograd(const Convolution& conv, const Pool& pool) {
   using namespace winograd;
-  const bool few_weights = conv.channels <= kBlockDepth<float> &&
-                           kPoints * conv.channels * conv.filters <= kSharedFloats;
+  const int64_t depth = conv.window.d.kernel * conv.channels;
+  const bool few_weights =
+      depth <= kBlockDepth<float> && kPoints * depth * conv.filters <= kSharedFloats;
   SpoiledTiles spoiled(conv);
   (few_weights && Tiling(conv).count >= conv.filters ? ShareWeights : ShareInputs)(conv, pool,
                                                                                    spoiled);

@@ -1,6 +1,7 @@
 // Winograd's F(4x4, 3x3). A 6x6 tile of the input and a filter are each taken to 36 points, where
 // the convolution is 36 separate products over channels, and from there to a 4x4 tile of the
-// output. That takes 36 multiplications in place of 144.
+// output. That takes 36 multiplications in place of 144. In 3-D, the frames of the window count
+// as more channels.
 //
 // Every output of a tile shares the rounding of those 36 sums, whose size we call the tile's scale,
 // though only some of their terms are in its window. A huge value elsewhere in the tile, or a
@@ -19,23 +20,20 @@ constexpr float kFaint = 0x1p-19f;
 // ordinarily 2^-7 of its scales; below this share the tile is dim, and one window is looked at.
 constexpr float kDim = 0x1p-10f;
 
-struct Pixel {
-  int64_t image, row, column;
-};
-
-// Tiles count along rows, then down an image, then through the images.
+// Tiles count along rows, then down a frame, then through the frames and the images.
 struct Tiling {
-  int64_t rows, columns, count;
+  int64_t frames, rows, columns, count;
 
   explicit Tiling(const Convolution& conv)
-      : rows(CeilDiv(conv.window.h.output, kOutputs)),
+      : frames(conv.window.d.output),
+        rows(CeilDiv(conv.window.h.output, kOutputs)),
         columns(CeilDiv(conv.window.w.output, kOutputs)),
-        count(conv.images * rows * columns) {}
+        count(conv.images * frames * rows * columns) {}
 
   // A tile's first output.
   Pixel Corner(int64_t tile) const {
-    const int64_t row = tile / columns;
-    return {row / rows, row % rows * kOutputs, tile % columns * kOutputs};
+    const int64_t row = tile / columns, frame = row / rows;
+    return {frame / frames, frame % frames, row % rows * kOutputs, tile % columns * kOutputs};
   }
 };
 
@@ -88,6 +86,7 @@ struct Inputs {
   }
 };
 
+// These two take a window of one frame.
 void TransformInputs(const Convolution& conv, Span tiles, const Inputs& to);
 
 // To rows `first_row` on of Panels [depth, filters].

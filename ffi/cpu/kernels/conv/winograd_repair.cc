@@ -13,19 +13,20 @@ struct WindowSum {
 
 template <class T>
 WindowSum SumWindowOf(const Convolution& conv, Pixel at, int64_t filter) {
-  const ops::WindowAxis &h = conv.window.h, &w = conv.window.w;
+  const ops::WindowAxis &d = conv.window.d, &h = conv.window.h, &w = conv.window.w;
   WindowSum sum;
-  for (int64_t tap = 0; tap < 9; ++tap) {
-    const int64_t i = at.row + tap / 3 - h.pad, j = at.column + tap % 3 - w.pad;
-    if (i < 0 || i >= h.input || j < 0 || j >= w.input) continue;
-    const T* x = conv.x.start.as<T>() + conv.x.Offset(at.image, 0, i, j);
-    const T* weights = conv.w.Tap(0, filter, 0, tap / 3, tap % 3).start.as<T>();
+  ForEachTap(conv.window, [&](int64_t, Tap tap) {
+    const int64_t k = at.frame * d.stride + tap.frame * d.dilation - d.pad;
+    const int64_t i = at.row + tap.row - h.pad, j = at.column + tap.column - w.pad;
+    if (k < 0 || k >= d.input || i < 0 || i >= h.input || j < 0 || j >= w.input) return;
+    const T* x = conv.x.At({at.image, k, i, j}).as<T>();
+    const T* weights = conv.w.At(0, filter, 0, tap).start.as<T>();
     for (int64_t c = 0; c < conv.channels; ++c) {
       const double term = double{Widen(x[c * conv.x.channel])} * Widen(weights[c * conv.w.channel]);
       sum.value += term;
       sum.magnitude += __builtin_fabs(term);
     }
-  }
+  });
   return sum;
 }
 
@@ -39,16 +40,16 @@ WindowSum SumWindow(const Convolution& conv, Pixel at, int64_t filter) {
 Convolution Restricted(const Convolution& conv, Pixel corner, int64_t tiles) {
   const auto restrict = [](ops::WindowAxis& axis, int64_t first, int64_t most) {
     axis.output = Min(axis.output - first, most);
-    axis.pad -= first;
+    axis.pad -= first * axis.stride;
   };
   Convolution part = conv;
   part.images = 1;
+  restrict(part.window.d, corner.frame, 1);
   restrict(part.window.h, corner.row, kOutputs);
   restrict(part.window.w, corner.column, tiles * kOutputs);
-  const int64_t offset = conv.y.Offset(corner.image, 0, corner.row, corner.column);
   part.x.start = conv.x.start + corner.image * conv.x.image;
-  part.y.start = conv.y.start + offset;
-  part.residual = conv.residual + offset;
+  part.y.start = conv.y.At(corner);
+  part.residual.start = conv.residual.At(corner);
   return part;
 }
 
@@ -70,7 +71,7 @@ bool SettleFaintOutputs(const Convolution& conv, Pixel corner, Span filters, con
         for (int64_t f = first; f < Min(first + kLanes<float>, filters.count); ++f) {
           if (!(shortfall[f - first] > 0)) continue;
           if (++faint > kMostFaint) return false;
-          const Pixel at{corner.image, corner.row + r, corner.column + c};
+          const Pixel at{corner.image, corner.frame, corner.row + r, corner.column + c};
           const WindowSum sum = SumWindow(conv, at, filters.first + f);
           if (sum.magnitude < kSmallWindow * scales[f]) return false;
           y[f] = static_cast<float>(sum.value);
@@ -92,7 +93,7 @@ bool HasSmallWindow(const Convolution& conv, Pixel corner, Span filters, const f
       for (int64_t f = 0; f < filters.count; f += kLanes<float>) sizes += Abs(Load(y + f));
       if (const float size = ReduceSum(sizes); size < least) {
         least = size;
-        dimmest = {corner.image, corner.row + r, corner.column + c};
+        dimmest = {corner.image, corner.frame, corner.row + r, corner.column + c};
       }
     }
   }
@@ -127,7 +128,8 @@ void SpoiledTiles::Recompute(const Convolution& conv, const Pool& pool) const {
     ++runs[count - 1].count;
   }
   const auto recompute = [&](int64_t run, const Pool& threads) {
-    ConvolveDirect(Restricted(conv, tiling_.Corner(runs[run].first), runs[run].count), threads);
+    const Convolution part = Restricted(conv, tiling_.Corner(runs[run].first), runs[run].count);
+    ConvolveDirect({&part}, threads);
   };
   if (count == 1) return recompute(0, pool);
   const double share = double(count_) / tiling_.count / count;

@@ -82,41 +82,46 @@ void InputTiles(const float* x, int64_t row, int64_t column, int64_t tiles, int6
   }
 }
 
-// Calls body(tiles before, n, i, j, tiles) for runs of at most `most` tiles in a row, whose first
-// output is (i, j) of image n.
+// Calls body(tiles before, first output, tiles) for runs of at most `most` tiles in a row.
 template <class Body>
 void ForEachRow(const Convolution& conv, Span tiles, int64_t most, const Body& body) {
   const Tiling tiling(conv);
   for (int64_t done = 0, count; done < tiles.count; done += count) {
-    const auto [n, i, j] = tiling.Corner(tiles.first + done);
-    count = Min(Min(tiles.count - done, tiling.columns - j / kOutputs), most);
-    body(done, n, i, j, count);
+    const Pixel corner = tiling.Corner(tiles.first + done);
+    count = Min(Min(tiles.count - done, tiling.columns - corner.column / kOutputs), most);
+    body(done, corner, count);
   }
 }
 
 }  // namespace
 
 void TransformInputs(const Convolution& conv, Span tiles, const Inputs& to) {
-  const ops::WindowAxis &h = conv.window.h, &w = conv.window.w;
+  const ops::WindowAxis &d = conv.window.d, &h = conv.window.h, &w = conv.window.w;
   const Images& x = conv.x;
   const int64_t width = RoundUp(conv.channels, kWidth);
   const bool in_place = x.start.dtype == Dtype::kF32 && x.channel == 1 && width == conv.channels;
-  const auto row = [&](int64_t done, int64_t n, int64_t i, int64_t j, int64_t count) {
+  const auto row = [&](int64_t done, Pixel corner, int64_t count) {
+    const int64_t n = corner.image, i = corner.row, j = corner.column;
     const auto copied = [&](int64_t first, int64_t end) {
       if (first == end) return;
-      const Box box{{n, 1}, {i, kOutputs}, {j + first * kOutputs, (end - first) * kOutputs}};
+      const Box box{{n, 1},
+                    {corner.frame, 1},
+                    {i, kOutputs},
+                    {j + first * kOutputs, (end - first) * kOutputs}};
       const Band<float> band(x, conv.window, box, width, BandLayout::kInterleaved);
       band.Load({0, conv.channels});
-      InputTiles(band.data(), band.Pixel(0, 1, 0), width, end - first, width,
+      InputTiles(band.data(), band.PixelOffset({0, 0, 1, 0}), width, end - first, width,
                  to.From(done + first));
     };
     // Tiles [first, end) hold no padding.
     const int64_t top = i - h.pad, left = j - w.pad, room = w.input - left - kInputs;
     const int64_t first = CeilDiv(Max(-left, 0), kOutputs);
     const int64_t end = room < 0 ? 0 : Min(count, room / kOutputs + 1);
-    if (!in_place || top < 0 || top + kInputs > h.input || first >= end) return copied(0, count);
+    const int64_t frame = corner.frame * d.stride - d.pad;
+    const bool inside = frame >= 0 && frame < d.input && top >= 0 && top + kInputs <= h.input;
+    if (!in_place || !inside || first >= end) return copied(0, count);
     copied(0, first);
-    InputTiles(x.start.as<float>() + x.Offset(n, 0, top, left + first * kOutputs), x.row, x.column,
+    InputTiles(x.At({n, frame, top, left + first * kOutputs}).as<float>(), x.row, x.column,
                end - first, width, to.From(done + first));
     copied(end, count);
   };
@@ -127,8 +132,16 @@ void TransformWeights(const Convolution& conv, Span filters, Span channels, cons
                       int64_t first_row, int64_t depth) {
   const Scratch<float> packed(Panels<float>::Size(9 * channels.count, filters.count));
   Panels<float> taps{packed.data(), 9 * channels.count, filters.count};
-  PackWeights(conv, 0, filters.first, channels, taps);
-  const bool dense = conv.HasDenseFilters();
+  // Whether each channel has its nine taps together. With more frames, those lie between channels.
+  const bool dense = conv.w.column == 1 && conv.w.row == 3;
+  if (dense && !conv.HasDenseFilters()) {
+    for (int64_t c = 0; c < channels.count; ++c) {
+      taps.Pack({conv.w.At(0, filters.first, channels.first + c).start, 1, conv.w.filter}, 9 * c,
+                9);
+    }
+  } else {
+    PackWeights(conv, 0, filters.first, channels, taps);
+  }
   const int64_t stride = to.stride;
   for (int64_t f = 0; f < filters.count; f += kPanel<float>) {
     const int64_t width = taps.Width(f), tap = dense ? width : channels.count * width;
@@ -155,11 +168,12 @@ void TransformOutputs(const Convolution& conv, Span tiles, Span filters, const P
   const int64_t width = RoundUp(filters.count, kWidth), pitch = kMostTiles * kOutputs * width;
   const Scratch<float> buffer(kOutputs * pitch + width);
   float* const scales = &buffer[kOutputs * pitch];
-  const auto row = [&](int64_t done, int64_t n, int64_t i, int64_t j, int64_t count) {
+  const auto row = [&](int64_t done, Pixel first, int64_t count) {
+    const auto [n, k, i, j] = first;
     alignas(kLineBytes) float half[kOutputs][kInputs][kWidth];
     const int64_t rows = Min(conv.window.h.output - i, kOutputs);
     for (int64_t tile = 0; tile < count; ++tile) {
-      const Pixel corner{n, i, j + tile * kOutputs};
+      const Pixel corner{n, k, i, j + tile * kOutputs};
       const int64_t columns = conv.window.w.output - corner.column;
       const TileSums sums{&buffer[tile * kOutputs * width], pitch, width};
       Floats check{};      // Stays 0 while everything is finite.
@@ -200,7 +214,7 @@ void TransformOutputs(const Convolution& conv, Span tiles, Span filters, const P
     const int64_t pixels = Min(count * kOutputs, conv.window.w.output - j);
     for (int64_t r = 0; r < rows; ++r) {
       Finish(&buffer[r * pitch], width, pixels, filters.count,
-             conv.OutputAt(n, filters.first, i + r, j));
+             conv.OutputAt({n, k, i + r, j}, filters.first));
     }
   };
   ForEachRow(conv, tiles, kMostTiles, row);

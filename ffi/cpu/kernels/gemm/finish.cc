@@ -68,12 +68,29 @@ void FinishColumns(const F* sums, int64_t stride, int64_t rows, int64_t columns,
 }
 
 // The inner loop follows the shorter stride of the result.
-template <class T, class F>
+template <class T>
 void Scatter(Matrix from, int64_t rows, int64_t columns, Matrix to) {
-  if (to.row < to.column) return Scatter<T, F>(from.Transposed(), columns, rows, to.Transposed());
+  if (to.row < to.column) return Scatter<T>(from.Transposed(), columns, rows, to.Transposed());
   for (int64_t i = 0; i < rows; ++i) {
 #pragma GCC unroll 4
-    for (int64_t j = 0; j < columns; ++j) *to.At<T>(i, j) = Narrow<T>(*from.At<F>(i, j));
+    for (int64_t j = 0; j < columns; ++j) *to.At<T>(i, j) = *from.At<T>(i, j);
+  }
+}
+
+// Applies the epilogue to a block in contiguous rows first.
+template <class T, class F>
+void FinishStrided(const F* sums, int64_t stride, int64_t rows, int64_t columns,
+                   const Output& output) {
+  constexpr int kHeight = 64, kWidth = 64;  // Small beside the L1 cache.
+  alignas(kLineBytes) T block[kHeight * kWidth];
+  for (int64_t i = 0; i < rows; i += kHeight) {
+    for (int64_t j = 0; j < columns; j += kWidth) {
+      const int64_t height = Min(rows - i, kHeight), width = Min(columns - j, kWidth);
+      Output staged = output.From(i, j);
+      staged.out = {{block, output.out.start.dtype}, kWidth, 1};
+      FinishRows<T>(sums + i * stride + j, stride, height, width, staged);
+      Scatter<T>(staged.out, height, width, output.out.From(i, j));
+    }
   }
 }
 
@@ -85,7 +102,7 @@ void Finish(const F* sums, int64_t stride, int64_t rows, int64_t columns, const 
     if constexpr (std::is_same_v<Compute<T>, F>) {
       if (output.out.column == 1) return FinishRows<T>(sums, stride, rows, columns, output);
       if (output.out.row == 1) return FinishColumns<T>(sums, stride, rows, columns, output);
-      Scatter<T, F>({AddressOf(sums), stride, 1}, rows, columns, output.out);
+      FinishStrided<T>(sums, stride, rows, columns, output);
     }
   });
 }

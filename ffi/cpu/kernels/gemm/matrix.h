@@ -57,8 +57,8 @@ struct Matrix {
   }
 };
 
-// What becomes of finished sums: out = activation(alpha * sum + bias + beta * addend). Unless that
-// is a plain copy, one stride of `out` is 1, and along that axis the terms have stride 0 or 1.
+// What becomes of finished sums: out = activation(alpha * sum + bias + beta * addend). The terms
+// have stride 0 or 1 along the axis where `out` has stride 1, or along rows if it has none.
 struct Output {
   Matrix out, bias = {}, addend = {};
   double alpha = 1, beta = 1;

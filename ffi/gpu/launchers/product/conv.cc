@@ -2,6 +2,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/error.h"
 #include "gpu/launch.h"
 #include "gpu/launchers/product/correlation.h"
 #include "gpu/launchers/product/plan.h"
@@ -24,6 +25,7 @@ ConvAxis ConvAxisOf(const ops::WindowAxis& axis) {
 }
 
 Correlation Describe(const ops::ConvShape& op, Tensor x, Tensor w, Tensor y) {
+  Require(op.window.rank < 3, "the GPU kernels take no layout with three spatial axes");
   const auto set_sizes = [&](Tensor& tensor, int64_t outer, int64_t height, int64_t width,
                              int64_t channels) {
     tensor[kOuter].size = outer;
@@ -101,6 +103,7 @@ std::vector<Phase> Phases(const ops::WindowAxis& axis) {
 void Conv(const ops::Conv& op, const Stream& stream) {
   const auto array = [&](const void* data, int i) { return Tensor(data, op.dtype, op.batch, i); };
   Correlation c = Describe(op, array(op.x, op.kX), array(op.w, op.kW), array(op.y, op.kY));
+  Require(!op.ResidualBroadcasts(), "the GPU kernels take no residual that broadcasts");
   c.bias = array(op.bias, op.kBias);
   c.residual = array(op.residual, op.kResidual);
   c.activation = op.activation;
