@@ -19,6 +19,7 @@ from jax_devops.ops.rms_norm import rms_norm
 from jax_devops.ops.gemm import gemm
 from jax_devops.ops.conv import conv
 from jax_devops.ops.conv_transpose import conv_transpose
+from jax_devops.ops.pooling import avg_pool, max_pool
 from jax_devops.ops.attention import attention
 from jax_devops.ops.im2col import col2im, im2col
 from jax_devops.ops.border import border_align, border_sample
@@ -31,6 +32,7 @@ __all__ = [
     "BackendError",
     "BackendName",
     "attention",
+    "avg_pool",
     "backends",
     "batch_norm",
     "border_align",
@@ -46,6 +48,7 @@ __all__ = [
     "gemm",
     "im2col",
     "leaky_relu",
+    "max_pool",
     "nn",
     "relu",
     "rms_norm",

@@ -26,6 +26,11 @@ def _as_stored(call):
     def border(features, boxes):
         return call.function(features, 2 + 1.5 * boxes)
 
+    def max_pool(x):  # Another target runs where no derivative is taken.
+        return call.function(x) + call.function(jax.lax.stop_gradient(-x))
+
+    if call.name == "max_pool":
+        return calls.program_of(call.name, max_pool, call.shapes)
     function = {"batch_norm": batch_norm, "border_sample": border, "border_align": border}.get(
         call.name
     )

@@ -12,7 +12,7 @@ import jax_devops as jd
 from jax_devops import ops
 from jax_devops.backend.targets import HANDLERS, target_name
 from jax_devops.core.op import Op
-from jax_devops.ops import attention_ops, border, cast, conv_ops, gemm, im2col
+from jax_devops.ops import attention_ops, border, cast, conv_ops, gemm, im2col, pooling
 from jax_devops.ops.attention_plain import OPTIONAL, Form
 from jax_devops.ops.conv_geometry import Geometry, split_weights
 from jax_devops.ops.epilogue import ACTIVATIONS
@@ -31,8 +31,9 @@ def valid_calls():
     for program in CALLS:
         backend = next(filter(program.runs_on, KERNEL_BACKENDS))
         with cann.activate("Ascend910B"), jd.use_backend(backend), jax.enable_x64(False):
-            for call in kernel_calls(backend, program.with_gradients, *program.operands(2)):
-                seen.setdefault(call.op, call)
+            for function in (program.with_gradients, program.function):
+                for call in kernel_calls(backend, function, *program.operands(2)):
+                    seen.setdefault(call.op, call)
     return seen
 
 
@@ -106,6 +107,16 @@ def _columns(op, image):
     )
 
 
+def _pool(op, image):
+    def meaning(xs, ys, a):
+        last, kernel = a["channels_last"], a["kernel_size"]
+        _, sizes = split_image(image(xs, ys).shape, len(kernel), last)
+        options = {name: a[name] for name in a.keys() & {"count_padding"}}
+        return op.plain(*xs, pooling=pooling.Pooling(last, sizes, kernel, _window(a)), **options)
+
+    return meaning
+
+
 def _as_is(op):
     return lambda xs, ys, a: op.plain(*xs, **a)
 
@@ -149,6 +160,11 @@ MEANINGS = {
     "attention_grad": _attention_grad,
     "im2col": _columns(im2col.im2col_op, lambda xs, ys: xs[0]),
     "col2im": _columns(im2col.col2im_op, lambda xs, ys: ys[0]),
+    "max_pool": _pool(pooling.max_pool_op, lambda xs, ys: xs[0]),
+    "max_pool_argmax": _pool(pooling.argmax_op, lambda xs, ys: xs[0]),
+    "max_pool_grad": _pool(pooling.max_pool_grad_op, lambda xs, ys: ys[0]),
+    "avg_pool": _pool(pooling.avg_pool_op, lambda xs, ys: xs[0]),
+    "avg_pool_grad": _pool(pooling.avg_pool_grad_op, lambda xs, ys: ys[0]),
     "border_sample": lambda xs, ys, a: border.sample_op.plain(*xs, image=xs[0].shape[-3:-1], **a),
     "border_sample_grad": lambda xs, ys, a: border.sample_grad_op.plain(
         *xs, image=ys[0].shape[-3:-1], **a

@@ -50,6 +50,29 @@ def conv(
     return jd.conv(x, w, bias, stride=strides, padding=padding, dilation=dilations, groups=group)
 
 
+def pool(function, x, kernel_shape=None, auto_pad=b"NOTSET", pads=None, strides=1, **attributes):
+    rank = x.ndim - 2
+    require(x.dtype.kind != "u" and set(attributes.pop("dilations", [1])) == {1})
+    require(not attributes.pop("ceil_mode", 0))
+    if auto_pad == b"SAME_LOWER":
+        axes = range(2, x.ndim)
+        flipped = pool(function, jnp.flip(x, axes), kernel_shape, b"SAME_UPPER", pads, strides)
+        return jnp.flip(flipped, axes)
+    padding = list(zip(pads[:rank], pads[rank:], strict=True)) if pads else 0
+    return function(
+        x,
+        kernel_shape or x.shape[2:],
+        stride=strides,
+        padding="SAME" if auto_pad == b"SAME_UPPER" else padding,
+        layout="NC" + "DHW"[-rank:],
+    )
+
+
+def average_pool(x, count_include_pad=0, **attributes):
+    function = functools.partial(jd.avg_pool, count_padding=bool(count_include_pad))
+    return pool(function, x, **attributes)
+
+
 def col2im(columns, size, block, pads=(0,) * 4, strides=1, dilations=1):
     require(len(size) == 2 and pads[:2] == pads[2:])
     window = {"stride": strides, "padding": pads[:2], "dilation": dilations}
@@ -93,6 +116,10 @@ TRANSLATIONS = {
     "Gemm": gemm,
     "MatMul": jd.gemm,
     "Conv": conv,
+    "MaxPool": functools.partial(pool, jd.max_pool),
+    "GlobalMaxPool": functools.partial(pool, jd.max_pool),
+    "AveragePool": average_pool,
+    "GlobalAveragePool": average_pool,
     "Col2Im": col2im,
     "Attention": attention,
 }

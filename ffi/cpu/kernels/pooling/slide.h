@@ -1,0 +1,103 @@
+// The second pass over a tile: the window slides along the folded rows.
+#pragma once
+
+#include "cpu/kernels/pooling/fold.h"
+
+namespace jax_devops::cpu::JAX_DEVOPS_ISA::pooling {
+
+// What remains to divide a sum by, for a window with this many columns.
+template <class C>
+JAX_DEVOPS_SIMD C Scale(const Problem& p, int64_t columns) {
+  return 1 / static_cast<C>(p.count_padding ? p.d.kernel * p.h.kernel * p.w.kernel : columns);
+}
+
+// Each lane takes a channel. This can run any problem.
+template <class C, Reduction kKind>
+void SlideChannels(const Problem& p, const Tile& tile, const Folded<C, kKind> folded,
+                   const Results<C, kKind> results) {
+  using P = Partial<C, kKind>;
+  const Axis w = p.w;
+  const int64_t channels = p.channels, rows = tile.rows();
+  const int64_t vectors = CeilDiv(channels, kLanes<C>), row_step = tile.w.size() * channels;
+  const C usual_scale = Scale<C>(p, w.kernel);
+  for (int64_t i = tile.w.begin; i < tile.w.end; ++i) {
+    const Span span = PixelsOf(w, i);
+    const bool is_cut = kKind == kSum && span.size() != w.kernel;
+    const C scale = is_cut ? Scale<C>(p, span.size()) : usual_scale;
+    const int64_t start = Start(w, i);
+    int64_t from = -folded.columns.begin * channels, to = (i - tile.w.begin) * channels;
+    for (int64_t row = 0; row < rows; ++row, from += folded.pitch, to += row_step) {
+      InFours(vectors, [&]<int N>(int64_t vector) JAX_DEVOPS_INLINED {
+        const int64_t c = vector * kLanes<C>;
+        P totals[N];
+        Reduce(totals, span, [&](int64_t column, int n) JAX_DEVOPS_INLINED {
+          return folded.Get(from + column * channels + c + n * kLanes<C>).Shifted(column - start);
+        });
+        for (int n = 0; n < N; ++n) {
+          const int64_t lane = c + n * kLanes<C>;
+          results.Put(to + lane, totals[n], scale, n + 1 < N ? kLanes<C> : channels - lane);
+        }
+      });
+    }
+  }
+}
+
+// The largest stride for which SlidePixels is compiled.
+constexpr int kMostStride = 4;
+
+// Lane i of the result is element i * kStride of kStride vectors. `a` holds those of the first
+// kPart vectors, and `b` is the next.
+template <int kStride, int kPart>
+constexpr int Strided(int i, int n) {
+  if (i * kStride / n == kPart) return n + i * kStride % n;
+  return kPart == 1 ? i * kStride % n : i;
+}
+
+template <int kStride, int kPart = kStride - 1, class C, Reduction kKind>
+JAX_DEVOPS_SIMD Partial<C, kKind> GetStrided(const Folded<C, kKind>& folded, int64_t at) {
+  if constexpr (kPart == 0) {
+    return folded.Get(at);
+  } else {
+    return Partial<C, kKind>::template Shuffled<Strided<kStride, kPart>>(
+        GetStrided<kStride, kPart - 1>(folded, at), folded.Get(at + kPart * kLanes<C>));
+  }
+}
+
+// Each lane takes a result, for one channel or a stride of 1. If the folded rows are `dense`, as
+// far apart as the windows' are, vectors run on from row to row. `places` holds each result's
+// offset in its row, and is null if no tap falls outside one.
+template <class C, Reduction kKind, int kStride>
+void SlidePixels(const Problem& p, const Tile& tile, const Folded<C, kKind> folded,
+                 const Results<C, kKind> results, bool dense,
+                 const UnsignedOfSize<sizeof(C)>* places) {
+  using P = Partial<C, kKind>;
+  using Tap = typename P::Tap;
+  const int64_t kernel = p.w.kernel, channels = kStride == 1 ? p.channels : 1;
+  const int64_t shift = (Start(p.w, tile.w.begin) - folded.columns.begin) * channels;
+  const Tap limit = folded.columns.size() * channels;
+  const C scale = Scale<C>(p, kernel);
+  const bool counts = kKind == kSum && !p.count_padding && places;
+  int64_t rows = tile.rows(), length = tile.w.size() * channels;
+  if (dense) length *= rows, rows = 1;
+
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t i = 0; i < length; i += kLanes<C>) {
+      const auto place = places ? LoadPack<kLanes<C>>(places + i) * kStride : typename P::Taps{};
+      Vec<C> count{};
+      const auto term = [&](int64_t t) JAX_DEVOPS_INLINED {
+        const int64_t offset = shift + t * channels;
+        const P taps = GetStrided<kStride>(folded, row * folded.pitch + i * kStride + offset);
+        if (!places) return taps.Shifted(t);
+        const auto inside = place + Tap(offset) < limit;
+        if constexpr (kKind == kSum) count = inside ? count + 1 : count;
+        return taps.Shifted(t).Only(inside);
+      };
+      P total = term(0);
+      for (int64_t t = 1; t < kernel; ++t) total.Merge(term(t));
+      if (counts) total.value /= count;
+      results.Put(row * length + i, total, counts ? 1 : scale, length - i);
+    }
+  }
+}
+
+}  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::pooling
