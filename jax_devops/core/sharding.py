@@ -40,9 +40,9 @@ def _mesh_axes(entry: Any) -> tuple[Any, ...]:
     return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
 
 
-def shard_count(x: Array, axis: int) -> int:
-    """Among how many devices an explicit mesh splits this axis."""
-    placed = jax.typeof(x).sharding
+def shard_count(x: Any, axis: int) -> int:
+    """Among how many devices an explicit mesh splits this axis of an array or its type."""
+    placed = (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)).sharding
     return math.prod(placed.mesh.shape[name] for name in _mesh_axes(tuple(placed.spec)[axis]))
 
 

@@ -12,9 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_devops.core.arrays import staged
 from jax_devops.core.checks import Checks
-from jax_devops.core.dtypes import FLOATS, compute_dtype
-from jax_devops.nn._fallback import is_sharded, must_fall_back, names_algorithm, surely
-from jax_devops.ops.conv import conv
+from jax_devops.nn._conv_equation import conv_on_kernels, conv_refusal
+from jax_devops.nn._fallback import must_fall_back
+from jax_devops.ops.window import spans_of
 
 # Looked up now, since the drop-in may be assigned over it.
 _original = lax.conv_general_dilated
@@ -27,48 +27,40 @@ def _pad(x: Array, *, config: tuple[tuple[int, int, int], ...]) -> Array:
 
 def _without_negative_padding(
     x: Array, axes: Sequence[int], pads: Sequence[Any], dilation: Sequence[int]
-) -> tuple[Array, list[Any], list[int]]:
+) -> tuple[Array, list[Any], tuple[int, ...]]:
     """Dilates and pads each axis that is cropped, and returns what is left to do.
 
-    Our kernels do not crop, and XLA's CPU convolution can return garbage when it does.
+    XLA's CPU convolution can return garbage when it crops.
     """
     config, pads, dilation = [(0, 0, 0)] * x.ndim, list(pads), list(dilation)
     for i, axis in enumerate(axes):
         low, high = pads[i]
         if min(low, high) < 0:
             config[axis], pads[i], dilation[i] = (low, high, dilation[i] - 1), (0, 0), 1
-    return _pad(x, config=tuple(config)) if any(map(any, config)) else x, pads, dilation
+    return _pad(x, config=tuple(config)) if any(map(any, config)) else x, pads, tuple(dilation)
 
 
-def _convolve(
+def _check_groups(
+    check: Checks,
     x: Array,
     w: Array,
     numbers: lax.ConvDimensionNumbers,
-    strides: Sequence[int],
-    pads: Sequence[Any],
-    dilation: Sequence[int],
-    groups: int,
-    precision: Any,
-) -> Array:
-    """Uses the layout that `x` is in, where it is in one of ours. One spatial axis is a row."""
-    (n, c, *image), (o, i, *kernel), (out_n, out_c, *out_image) = numbers
-    last = c == x.ndim - 1
-    x = lax.transpose(x, (n, *image, c) if last else (n, c, *image))
-    w = lax.transpose(w, (*kernel, i, o) if last else (o, i, *kernel))
-    missing = 2 - len(image)
-    x_height, w_height = ([1], [0]) if last else ([2], [2])
-    y = conv(
-        lax.expand_dims(x, x_height * missing),
-        lax.expand_dims(w, w_height * missing),
-        stride=[1] * missing + list(strides),
-        padding=[(0, 0)] * missing + [tuple(pad) for pad in pads],
-        dilation=[1] * missing + list(dilation),
-        groups=groups,
-        layout="NHWC" if last else "NCHW",
-        precision=precision,
+    features: Any,
+    batches: Any,
+) -> dict[str, int]:
+    (batch, channels), (filters, per_group) = (
+        [array.shape[axis] for axis in spec[:2]]
+        for array, spec in zip((x, w), numbers, strict=False)
     )
-    order = (out_n, *out_image, out_c) if last else (out_n, out_c, *out_image)
-    return lax.transpose(lax.squeeze(y, x_height * missing), np.argsort(order).tolist())
+    given = {"feature_group_count": (features, channels), "batch_group_count": (batches, batch)}
+    counts = {name: check.integer(name, count, 1) for name, (count, _) in given.items()}
+    for name, (count, size) in given.items():
+        must = f"divide the {size} of lhs and the {filters} filters"
+        check.require(size % count == 0 and filters % count == 0, name, must, count)
+    check.require(1 in counts.values(), "one of the group counts", "be 1", counts)
+    must = f"have {channels // features} input features"
+    check.require(per_group == channels // features, "rhs", must, f"shape {w.shape}")
+    return counts
 
 
 def conv_general_dilated(
@@ -85,10 +77,10 @@ def conv_general_dilated(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Any = None,
 ) -> Array:
-    """`jax.lax.conv_general_dilated` on our kernels, for floats with one or two spatial axes.
+    """`jax.lax.conv_general_dilated` on our kernels, for floats with up to three spatial axes.
 
-    NCHW with OIHW and NHWC with HWIO need no copy; other layouts are transposed. Three spatial
-    axes, `lhs_dilation` and `batch_group_count` run the original. `precision` is as in `jd.conv`:
+    The layouts of `jd.conv` need no copy; others are transposed. With `lhs_dilation` it runs
+    `jd.conv_transpose`, which spends no product on the gaps. `precision` is as in `jd.conv`:
     `"highest"` rules out Winograd's method, and no value lowers precision.
 
     >>> x, w = jnp.ones((1, 3, 8, 8)), jnp.ones((4, 3, 3, 3))
@@ -99,63 +91,40 @@ def conv_general_dilated(
     x, w = check.array("lhs", lhs), check.array("rhs", rhs)
     numbers = lax.conv_dimension_numbers(x.shape, w.shape, dimension_numbers)
     spatial = x.ndim - 2
-    dilation = (1,) * spatial if rhs_dilation is None else rhs_dilation
-    spacing = (1,) * spatial if lhs_dilation is None else lhs_dilation
-    steps = {"window_strides": window_strides, "lhs_dilation": spacing, "rhs_dilation": dilation}
-    for name, values in steps.items():
+    given = {
+        "window_strides": window_strides,
+        "lhs_dilation": (1,) * spatial if lhs_dilation is None else lhs_dilation,
+        "rhs_dilation": (1,) * spatial if rhs_dilation is None else rhs_dilation,
+    }
+    for name, values in given.items():
         check.require(len(values) == spatial, name, f"hold {spatial} values", values)
-    if not isinstance(padding, str):
+    steps = {name: tuple(check.integer(name, n, 1) for n in given[name]) for name in given}
+    if isinstance(padding, str):
+        spread = any(step > 1 for step in steps["lhs_dilation"])
+        check.require(not spread, "padding", "be numbers with lhs_dilation", repr(padding))
+        image = [x.shape[axis] for axis in numbers.lhs_spec[2:]]
+        kernel = tuple(w.shape[axis] for axis in numbers.rhs_spec[2:])
+        spans = spans_of(kernel, steps["rhs_dilation"])
+        pads = lax.padtype_to_pads(image, spans, steps["window_strides"], padding)
+    else:
         paired = np.shape(padding) == ((spatial, 2) if spatial else (0,))
         check.require(paired, "padding", f"hold {spatial} pairs", padding)
-        padding = [(check.integer("padding", a), check.integer("padding", b)) for a, b in padding]
-        x, padding, spacing = _without_negative_padding(x, numbers.lhs_spec[2:], padding, spacing)
-    image = [x.shape[axis] for axis in numbers.lhs_spec[2:]]
-    spans = [
-        (w.shape[axis] - 1) * step + 1
-        for axis, step in zip(numbers.rhs_spec[2:], dilation, strict=True)
-    ]
-    pads = (
-        lax.padtype_to_pads(image, spans, window_strides, padding)
-        if isinstance(padding, str)
-        else padding
-    )
-    wanted = (
-        x.dtype
-        if preferred_element_type is None
-        else jax.dtypes.canonicalize_dtype(preferred_element_type)
-    )
-    lacking = {
-        f"{spatial}-D convolution": spatial not in (1, 2),
-        "lhs_dilation": any(step != 1 for step in spacing),
-        "batch_group_count": batch_group_count != 1,
-        "an empty window or result": not surely(
-            lambda: all(
-                0 < span <= size + sum(pad)
-                for span, size, pad in zip(spans, image, pads, strict=True)
-            )
-        ),
-        "symbolic padding": any(jax.export.is_symbolic_dim(n) for pad in pads for n in pad),
-        f"dtype {x.dtype}": not FLOATS.accepts(x.dtype),
-        f"preferred_element_type={wanted}": wanted not in (x.dtype, compute_dtype(x.dtype)),
-        f"precision={precision}": names_algorithm(precision),
-        "sharding beyond the batch axis": is_sharded(x, numbers.lhs_spec[1:])
-        or is_sharded(w, numbers.rhs_spec),
+        pads = [(check.integer("padding", a), check.integer("padding", b)) for a, b in padding]
+    wanted = preferred_element_type
+    params: dict[str, Any] = {
+        **steps,
+        **_check_groups(check, x, w, numbers, feature_group_count, batch_group_count),
+        "padding": pads,
+        "dimension_numbers": numbers,
+        "precision": precision,
+        "preferred_element_type": None if wanted is None else jax.dtypes.canonicalize_dtype(wanted),
+        "out_sharding": out_sharding,
     }
-    if must_fall_back(check.op, lacking):
-        return _original(
-            x,
-            w,
-            window_strides,
-            padding,
-            tuple(spacing),
-            rhs_dilation,
-            dimension_numbers,
-            feature_group_count,
-            batch_group_count,
-            precision,
-            preferred_element_type,
-            out_sharding,
+    lacking = conv_refusal(jax.typeof(x), jax.typeof(w), **params)
+    if not must_fall_back(check.op, {lacking: True} if lacking else {}):
+        return conv_on_kernels(x, w, **params)
+    if not isinstance(padding, str):
+        x, padding, params["lhs_dilation"] = _without_negative_padding(
+            x, numbers.lhs_spec[2:], pads, steps["lhs_dilation"]
         )
-    x, w = (operand.astype(wanted) for operand in check.arrays(FLOATS, lhs=x, rhs=w))
-    y = _convolve(x, w, numbers, window_strides, pads, dilation, feature_group_count, precision)
-    return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
+    return _original(x, w, **params | {"padding": padding})

@@ -44,6 +44,10 @@ def pair(shapes, **options):
             ((2, 9, 4), (3, 4, 6)),
             {"dimension_numbers": ("NWC", "WIO", "NWC"), "rhs_dilation": (2,)},
         ),
+        (((1, 2, 3, 4, 5), (2, 2, 2, 2, 2)), {}),
+        (((2, 3), (4, 3)), {}),
+        (NCHW, {"lhs_dilation": (2, 1), "padding": ((1, 1), (0, 0))}),
+        (NCHW, {"batch_group_count": 2}),
     ],
 )
 def test_on_our_kernels(shapes, options):
@@ -56,10 +60,7 @@ def test_on_our_kernels(shapes, options):
 @pytest.mark.parametrize(
     "shapes, options, lacking",
     [
-        (((1, 2, 3, 4, 5), (2, 2, 2, 2, 2)), {}, "3-D convolution"),
-        (((2, 3), (4, 3)), {}, "0-D convolution"),
-        (NCHW, {"lhs_dilation": (2, 1), "padding": ((1, 1), (0, 0))}, "lhs_dilation"),
-        (NCHW, {"batch_group_count": 2}, "batch_group_count"),
+        (((1, 2, 3, 2, 2, 3), (2, 2, 2, 1, 2, 2)), {}, "4-D convolution"),
         (((1, 1, 2, 2), (1, 1, 3, 3)), {"padding": "VALID"}, "an empty window or result"),
     ],
 )
@@ -72,6 +73,23 @@ def test_other_options_run_the_original(shapes, options, lacking):
     assert_all_close(found, original.function(*operands))
 
 
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"feature_group_count": 3}, "feature_group_count must divide the 4 of lhs"),
+        ({"feature_group_count": 2}, "rhs must have 2 input features"),
+        ({"batch_group_count": 3}, "batch_group_count must divide the 2 of lhs"),
+        ({"batch_group_count": 2, "feature_group_count": 2}, "one of the group counts must be 1"),
+        ({"lhs_dilation": (2, 1)}, "padding must be numbers with lhs_dilation"),
+        ({"rhs_dilation": (0, 1)}, "rhs_dilation must be at least 1"),
+    ],
+)
+def test_bad_options(options, message):
+    ours, _ = pair(NCHW, **options)
+    with pytest.raises(ValueError, match=message):
+        ours.function(*ours.operands(2))
+
+
 def test_negative_padding_crops():
     (ours, _), (_, cropped) = (
         pair(NCHW, padding=((-1, 1), (0, -2))),
@@ -81,11 +99,11 @@ def test_negative_padding_crops():
     assert_all_close(ours.function(x, w), cropped.function(x[:, :, 1:, :-2], w))
 
 
-@pytest.mark.parametrize("spatial", [2, 3])
+@pytest.mark.parametrize("spatial", [2, 4])
 @pytest.mark.parametrize("pad", [(-5, 6), (6, -5)])
 def test_negative_padding_wider_than_the_image_gives_zeros(spatial, pad):
     ours, _ = pair(((2, 3, *[3] * spatial), (4, 3, *[2] * spatial)), padding=[pad] * spatial)
-    with warnings.catch_warnings(action="ignore" if spatial == 3 else "error"):
+    with warnings.catch_warnings(action="ignore" if spatial == 4 else "error"):
         out, *gradients = jax.jit(ours.with_gradients)(*ours.operands(2))
     assert out.shape == (2, 4, *[2 + sum(pad)] * spatial)
     assert not any(x.any() for x in (out, *gradients))

@@ -149,7 +149,7 @@ def test_symbolic_sizes(pair, use, shape, lacking):
             LINEN[0],
             lambda f: f(X, *[X[:, :, :1]] * 2, dropout_rng=jax.random.key(0), dropout_rate=0.5),
         ),
-        ([lax], "conv_general_dilated", CONV[0], lambda f: f(X, W, (1, 1), [(1, 1)] * 2, (2, 1))),
+        ([lax], "conv_general_dilated", CONV[0], lambda f: f(X * 1j, W * 1j, (1, 1), "SAME").real),
         ([lax], "conv_general_dilated", CONV[0], lambda f: f(X, W, (2, 3), "SAME")),
     ],
     ids=["jax", "linen", "nnx", "conv's fallback", "conv's definition"],
