@@ -11,14 +11,21 @@ namespace jax_devops::ops {
 // for JAX's [B, T, N, H]) and their dense features on the last axis. All other axes are batch
 // axes, which broadcast; grouped heads arrive as such an axis. Every other buffer has the batch
 // axes first: bias and mask [batch..., queries or 1, keys or 1], q_offset and kv_length [batch...].
-// Attributes: scale, causal, sequence_axis, has_bias, has_mask, has_q_offset, has_kv_length.
+// Attributes: scale, causal, sequence_axis, has_bias, has_mask, has_q_offset, has_kv_length,
+// and the optional window, which is (left, right), and softcap.
 //
-// Query i sees key j if j < kv_length (clamped to [0, keys]), the mask is true and, when causal,
-// j <= i + q_offset, in 64 bits. The score of an unseen key is replaced by -inf, whatever it was.
+// A score is s = scale * q . k, or with a softcap softcap * tanh(s / softcap), plus the bias.
+// Query i sees key j if j < kv_length (clamped to [0, keys]), the mask is true, and j lies from
+// i + q_offset - left to i + q_offset + right, in 64 bits. `causal` makes `right` 0.
+// The score of an unseen key is replaced by -inf, whatever it was.
 // A row with no score above -inf gives 0 and a log-sum-exp of -inf, and takes no gradient. A NaN or
 // +inf score makes its row NaN. Rows of k and v from kv_length on are never read.
 struct AttentionInputs {
   enum { kQ, kK, kV, kBias, kMask, kQOffset, kKvLength, kOut, kLse, kInputCount };
+  // A side of the window that hides nothing, at any position.
+  static constexpr int64_t kUnbounded = int64_t{1} << 60;
+  // A softcap and its inverse leave float32 room for the scores.
+  static constexpr double kLeastSoftcap = 1e-30, kMostSoftcap = 1e30;
   Dtype dtype;
   Dtype bias_dtype;  // `dtype` or float32.
   const void* q;
@@ -32,8 +39,16 @@ struct AttentionInputs {
   int64_t q_row, k_row, v_row, out_row;        // Strides between rows.
   int64_t bias_row, bias_column;               // 0 where it broadcasts; columns are 0 or 1.
   int64_t mask_row, mask_column;
+  int64_t left, right;  // From 0 to kUnbounded.
   double scale;
-  bool causal;
+  double softcap;  // 0 if there is none.
+
+  // Whether the position of a query has a say in which keys it sees.
+  JAX_DEVOPS_INLINE bool is_banded() const { return left < kUnbounded || right < kUnbounded; }
+  // The most keys that so many neighbouring queries see between them.
+  JAX_DEVOPS_INLINE int64_t KeysSeenBy(int64_t rows) const {
+    return left + right + rows < keys ? left + right + rows : keys;
+  }
 };
 
 // (q, k, v[, bias][, mask][, q_offset][, kv_length]) -> (out, lse).
@@ -58,8 +73,9 @@ JAX_DEVOPS_INLINE void StoreLse(T* lse, int64_t queries, T peak, T log_total) {
 // More attributes: has_dbias, and the optional has_dq, has_dk, has_dv and has_lse, true if absent.
 //
 // With p = exp(score - peak) / total and ds = p * (dout @ v.T - delta), both 0 for unseen keys:
-// dq = scale * ds @ k, dk = scale * ds.T @ q, dv = p.T @ dout and dbias = ds. What an unseen pair
-// holds, NaN too, reaches neither dq nor dk, and a row that sees no key adds nothing to dv.
+// dq = scale * ds @ k, dk = scale * ds.T @ q, dv = p.T @ dout and dbias = ds. For dq and dk, ds is
+// first multiplied by the softcap's slope. What an unseen pair holds, NaN too, reaches neither dq
+// nor dk, and a row that sees no key adds nothing to dv.
 //
 // The kernel finds each row's statistics itself, so that p sums to 1 and ds to 0 however its own
 // scores are rounded; the last three results are its room for them. With has_lse it has no such

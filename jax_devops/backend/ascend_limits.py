@@ -105,6 +105,11 @@ def _conv(call: KernelCall, chip: str) -> str | None:
     return _rounds_early(chip, residual=given["has_residual"], gelu=given["activation"] == _GELU)
 
 
+def _attention(call: KernelCall, chip: str) -> str | None:
+    lacking = [name for name in ("window", "softcap") if name in call.attributes]
+    return f"it takes no {' and no '.join(lacking)}" if lacking else None
+
+
 def _border(call: KernelCall, chip: str) -> str | None:
     shape = call.operands[0].shape[-3:]
     *sides, channels = shape if call.op == "border_sample" else shape[::-1]
@@ -120,6 +125,7 @@ _OTHER_LIMITS: dict[str, Callable[[KernelCall, str], str | None]] = {
     "round": _round,
     "gemm": _gemm,
     "conv": _conv,
+    "attention": _attention,
     "border_sample": _border,
     "border_align": _border,
 }

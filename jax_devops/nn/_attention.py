@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, Literal, overload
 
@@ -16,7 +17,7 @@ from jax_devops.core.arrays import standard_promotion, with_rank
 from jax_devops.core.checks import Checks
 from jax_devops.core.dtypes import BOOL, FLOATS, INTEGERS, compute_dtype
 from jax_devops.nn._fallback import is_sharded, must_fall_back, names_algorithm, surely
-from jax_devops.ops.attention import attend, check_scale
+from jax_devops.ops.attention import attend, check_scale, check_window
 
 # Looked up now, since the drop-in may be assigned over it.
 _original: Callable[..., Any] = jax.nn.dot_product_attention
@@ -60,6 +61,7 @@ def _attend(
     optional: dict[str, Array],
     scale: Any,
     causal: bool,
+    window: tuple[int, int] | None = None,
 ) -> Array:
     query, key, value = check.arrays(FLOATS, query=query, key=key, value=value)
     check.min_rank("query", query, 3)
@@ -84,8 +86,10 @@ def _attend(
         optional,
         scale=check_scale(check, scale, depth),
         causal=bool(causal),
+        window=window,
+        softcap=None,
         grouped=True,
-        heads_inside=True,
+        layout="BSHD",
         backend=check.backend(None),
     )
 
@@ -97,12 +101,27 @@ def _lengths(check: Checks, name: str, value: ArrayLike, batch: int) -> Array:
     return lengths[:, None]
 
 
-@standard_promotion()
-def _within_window(check: Checks, size: Any, queries: int, keys: int, mask: Array | None) -> Array:
+def _sides(check: Checks, size: Any) -> list[Any]:
     is_pair = isinstance(size, (tuple, list)) or getattr(size, "ndim", 0) > 0
     sizes = size if is_pair else (size, size)
     check.require(len(sizes) == 2, "local_window_size", "be one int or a pair", sizes)
-    left, right = (check.array("local_window_size", each) for each in sizes)
+    # Indexing an array would trace it under jit.
+    is_known = isinstance(sizes, jax.Array) and not isinstance(sizes, jax.core.Tracer)
+    return sizes.tolist() if is_known else list(sizes)
+
+
+def _is_static_count(side: Any) -> bool:
+    try:
+        return not isinstance(side, bool) and operator.index(side) >= 0
+    except TypeError:
+        return False
+
+
+@standard_promotion()
+def _within_window(
+    check: Checks, sides: list[Any], queries: int, keys: int, mask: Array | None
+) -> Array:
+    left, right = (check.array("local_window_size", side) for side in sides)
     ahead = jnp.arange(keys) - jnp.arange(queries)[:, None]
     window = (-ahead <= left) & (ahead <= right)
     return window if mask is None else window & mask
@@ -195,7 +214,7 @@ def dot_product_attention(
     """`jax.nn.dot_product_attention` on our kernels: `[B, T, N, H]` with `[B, S, K, H]`.
 
     `return_residual`, `implementation="cudnn"` and a traced `scale` run the original.
-    `local_window_size` becomes a `[T, S]` mask.
+    `local_window_size` is attention's `window`, but a `[T, S]` mask if it is traced or negative.
 
     >>> x = jnp.ones((2, 16, 4, 8))
     >>> jd.nn.dot_product_attention(x, x, x, is_causal=True).shape
@@ -232,21 +251,26 @@ def dot_product_attention(
     q, k, v = (with_rank(x, 4) for x in (q, k, v))
     if mask is not None:
         check.dtype("mask", optional["mask"].dtype, BOOL)
+    window = None
     if local_window_size is not None:
-        optional["mask"] = _within_window(
-            check, local_window_size, q.shape[1], k.shape[1], optional.get("mask")
-        )
+        sides = _sides(check, local_window_size)
+        if all(map(_is_static_count, sides)):
+            window = check_window(check, "local_window_size", sides)
+        else:
+            optional["mask"] = _within_window(
+                check, sides, q.shape[1], k.shape[1], optional.get("mask")
+            )
     if key_value_seq_lengths is not None:
         optional["kv_length"] = _lengths(
             check, "key_value_seq_lengths", key_value_seq_lengths, q.shape[0]
         )
     if query_seq_lengths is None:
-        return lax.squeeze(_attend(check, q, k, v, optional, scale, is_causal), added)
+        return lax.squeeze(_attend(check, q, k, v, optional, scale, is_causal, window), added)
     lengths = _lengths(check, "query_seq_lengths", query_seq_lengths, q.shape[0])
     with standard_promotion():
         real = (jnp.arange(q.shape[1]) < lengths)[..., None, None]
     q, optional = _hide_queries(check, real, q, k, optional)
-    out = _attend(check, q, k, v, optional, scale, is_causal)
+    out = _attend(check, q, k, v, optional, scale, is_causal, window)
     return lax.squeeze(jnp.where(real, out, 0), added)
 
 

@@ -138,6 +138,8 @@ def _launch_with(
         results=[*launch.results, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)],
         scale=form.scale,
         causal=form.causal,
+        window=form.window,
+        softcap=form.softcap,
         sequence_axis=form.sequence_axis,
         **flags,
         **attributes,

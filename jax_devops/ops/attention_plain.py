@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
@@ -21,6 +22,9 @@ from jax_devops.core.dtypes import widen
 from jax_devops.ops.softmax import through_softmax
 
 OPTIONAL = ("bias", "mask", "q_offset", "kv_length")
+INT32 = np.iinfo(np.int32)
+# A side of a window that reaches every key from every q_offset.
+WIDEST = 2 * INT32.max
 
 
 class Form(NamedTuple):
@@ -30,6 +34,8 @@ class Form(NamedTuple):
     causal: bool
     sequence_axis: int
     present: tuple[str, ...]  # Which of OPTIONAL follow q, k and v.
+    window: tuple[int, int] | None = None
+    softcap: float | None = None
 
     @property
     def input_count(self) -> int:
@@ -81,6 +87,23 @@ def _softmax_jvp(operands: Any, tangents: Any) -> Any:
     return p, _through_softmax(p, tangents[0])
 
 
+def _cap(scores: Array, softcap: float) -> tuple[Array, Array]:
+    """The capped scores and their slopes. Those are finite even for a NaN, which may be hidden."""
+    is_nan = jnp.isnan(scores)
+    x = jnp.where(is_nan, 0, scores) / softcap
+    # 1 - tanh(x)**2 would cancel.
+    slopes = 4 * lax.logistic(2 * x) * lax.logistic(-2 * x)
+    return jnp.where(is_nan, scores, softcap * jnp.tanh(x)), slopes
+
+
+def _moved(offset: Array, distance: int) -> Array:
+    """`offset + distance`, saturated to int32."""
+    distance = min(max(distance, -WIDEST), WIDEST)
+    for step in (distance // 2, distance - distance // 2):
+        offset = jnp.clip(offset, INT32.min - min(step, 0), INT32.max - max(step, 0)) + step
+    return offset
+
+
 def _summed_product(weights: Array, rows: Array, axes: Sequence[int]) -> Array:
     """`weights.mT @ rows`, summed over batch axes with no product per example in memory."""
     if jax.typeof(weights).sharding.mesh.explicit_axes:
@@ -107,6 +130,9 @@ class Plain:
         self.stored = keys < given["kv_length"][..., None, None] if "kv_length" in given else None
 
         scores = self.scale * _dots(self.q, self.k)
+        self.slopes: Array | None = None
+        if form.softcap is not None:
+            scores, self.slopes = _cap(scores, float(form.softcap))
         if "bias" in given:
             scores += given["bias"].astype(scores.dtype)
         seen = ~(scores < jnp.finfo(scores.dtype).min)
@@ -114,9 +140,14 @@ class Plain:
             seen &= given["mask"]
         if self.stored is not None:
             seen &= self.stored
-        if form.causal:
+        if form.causal or form.window:
             ahead = keys - with_rank(jnp.arange(self.q.shape[-2], dtype=jnp.int32), q.ndim).mT
-            seen &= ahead <= (given["q_offset"][..., None, None] if "q_offset" in given else 0)
+            offset = given["q_offset"][..., None, None] if "q_offset" in given else jnp.int32(0)
+            if form.causal:
+                seen &= ahead <= offset
+            if form.window:
+                left, right = form.window
+                seen &= (_moved(offset, -left) <= ahead) & (ahead <= _moved(offset, right))
         self.seen, self.p = seen, _softmax(scores, seen)
 
     def _rows(self, x: Array) -> Array:
@@ -124,6 +155,9 @@ class Plain:
 
     def _restore(self, x: Array) -> Array:
         return jnp.moveaxis(x, -2, self.form.sequence_axis)
+
+    def _through_cap(self, t: Array) -> Array:
+        return t if self.slopes is None else self.slopes * t
 
     def _weigh(self, weights: Array, values: Array) -> Array:
         """Whatever lies beyond kv_length, NaN too, counts as 0."""
@@ -141,7 +175,7 @@ class Plain:
             None if k is None else _dots(self.q, self._rows(k)),
         )
         dscores = derivatives.add(
-            None if dots is None else self.scale * dots,
+            None if dots is None else self._through_cap(self.scale * dots),
             None if bias is None else bias.astype(self.p.dtype),
         )
         dout = derivatives.add(
@@ -155,12 +189,11 @@ class Plain:
         """That of "bias" is that of the scores. Those of k and v sum the batch axes in `summed`."""
         dout = jnp.where(jnp.any(self.seen, -1, keepdims=True), self._rows(dout), 0)
         dscores = _through_softmax(self.p, _dots(dout, self.v))
+        ddots = self._through_cap(dscores)
         axes = [axis - 2 for axis in summed]
         rules = {
-            "q": lambda: self._restore(self.scale * _matmul(dscores, _finite(self.k))),
-            "k": lambda: self._restore(
-                self.scale * _summed_product(dscores, _finite(self.q), axes)
-            ),
+            "q": lambda: self._restore(self.scale * _matmul(ddots, _finite(self.k))),
+            "k": lambda: self._restore(self.scale * _summed_product(ddots, _finite(self.q), axes)),
             "v": lambda: self._restore(_summed_product(self.p, dout, axes)),
             "bias": lambda: dscores,
         }

@@ -73,6 +73,8 @@ def _form(a):
         a["causal"],
         a["sequence_axis"],
         tuple(name for name in OPTIONAL if a[f"has_{name}"]),
+        a.get("window"),
+        a.get("softcap"),
     )
 
 

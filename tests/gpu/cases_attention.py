@@ -81,6 +81,9 @@ CASES = [
     attention("odd", "float32", 18, 35, 67, 70, bias=normal((18, 1), "float32"), grad=True),
     attention("wide-values", "float32", 34, 18, 8, 256, mask=bools((18,)), grad=True),
     attention("ramps", "float16", 36, 200, 8, bias=RAMPS),
+    attention("window", "bfloat16", 200, 230, 8, window=(150, 3), q_offset=20, grad=True),
+    attention("softcap", "float16", 35, 70, 72, window=(0, 40), softcap=2.0, grad=True),
+    attention("softcap", "bfloat16", 35, 40, 136, softcap=2.0, grad=True),
     # Decoding: heads that share keys share a block, and the keys are split among blocks.
     attention(
         "decode",
@@ -107,6 +110,7 @@ CASES = [
         mask=bools((3, 1, 530)),
     ),
     attention("decode", "float32", 2, 520, 7),
+    attention("decode-window", "bfloat16", 3, 700, 8, window=(300, 1), q_offset=601, softcap=2.0),
     attention("decode-poison", "float32", 4, 300, 4, bias=POISON),
     attention("many-heads", "bfloat16", 2, 65, 8, heads=(19,), kv=(1,)),
     attention("long", "float16", 40, 513, 8, causal=True, q_offset=473),
@@ -140,6 +144,18 @@ CASES = [
         grad=True,
     ),
     attention("plain", "float32", 3, 5, 260, bias=normal((5,), "float32"), grad=True),
+    attention(
+        "plain-window",
+        "float64",
+        80,
+        90,
+        3,
+        window=(70, 2),
+        q_offset=-5,
+        softcap=0.7,
+        bias=normal((80, 90), "float64"),
+        grad=True,
+    ),
     attention("plain", "bfloat16", 2, 3, 4, 300, grad=True),
     attention("plain", "float16", 2, 3, 257, 4, grad=True),
 ]

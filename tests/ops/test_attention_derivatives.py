@@ -33,6 +33,9 @@ def exact_gradients(q, k, v, dout, **options):
     p, _, _ = weigh(q, k, v, **options)
     dp = dout @ v.mT
     ds = p * (dp - (p * dp).sum(-1, keepdims=True)) / np.sqrt(q.shape[-1])
+    if softcap := options.get("softcap"):
+        with np.errstate(over="ignore"):
+            ds = ds / np.cosh(q @ k.mT / np.sqrt(q.shape[-1]) / softcap) ** 2
     return ds @ k, ds.mT @ q, p.mT @ dout
 
 
@@ -61,18 +64,24 @@ def test_jitted_jacobians_of_the_drop_in(device, derivative):
     assert_all_close(found, differentiated(jax.nn.dot_product_attention)(x))
 
 
-@on(WITH_GRADIENTS, "dtype", [("bfloat16",), ("float16",), ("float32",)], is_spare_emulator)
-def test_operands_with_a_mean_are_as_accurate_as_in_jax(device, dtype):
+@on(
+    WITH_GRADIENTS,
+    "dtype window",
+    [("bfloat16", None), ("float16", None), ("float32", None), ("bfloat16", (40, 9))],
+    is_spare_emulator,
+)
+def test_operands_with_a_mean_are_as_accurate_as_in_jax(device, dtype, window):
     operands = normals(*[(128, 64)] * 4, dtype=dtype, means=(0, 5, 5, 0))
 
     def original(*operands):
-        return jax.nn.dot_product_attention(*(x[:, None] for x in operands))[:, 0]
+        one_head = (x[:, None] for x in operands)
+        return jax.nn.dot_product_attention(*one_head, local_window_size=window)[:, 0]
 
-    exact = exact_gradients(*operands)
+    exact = exact_gradients(*operands, window=window)
     with jax.default_device(jax.devices("cpu")[0]):
         theirs = jax.vjp(original, *operands[:3])[1](operands[3])
     for name, *both, right in zip(
-        "qkv", gradients(on_device(device), *operands), theirs, exact, strict=True
+        "qkv", gradients(on_device(device, window=window), *operands), theirs, exact, strict=True
     ):
         ours, original = (np.linalg.norm(widen(np.asarray(x)) - right) for x in both)
         # In float32 both are only the rounding of sums, which differ in their order.
@@ -86,12 +95,17 @@ def test_equal_huge_scores_share_the_gradient(device):
     assert_all_close([dk, dv], [np.float32([[-5e3], [5e3]]), np.float32([[0.5], [0.5]])])
 
 
-@on(WITH_GRADIENTS, "queries head", [(3, 80), (70, 80), (70, 300)], is_spare_emulator)
-def test_huge_scores_pick_one_key_in_the_gradient_too(device, queries, head):
+@on(
+    WITH_GRADIENTS,
+    "queries head options",
+    [(3, 80, {}), (70, 80, {}), (70, 300, {}), (70, 80, {"window": (20, 70), "softcap": 1e9})],
+    is_spare_emulator,
+)
+def test_huge_scores_pick_one_key_in_the_gradient_too(device, queries, head, options):
     q, k, v, dout = normals((queries, head), (150, head), (150, head), (queries, head))
     operands = 1e4 * q, 1e4 * k, v, dout
-    dq, dk, dv = gradients(on_device(device), *operands)
-    assert_all_close(dv, exact_gradients(*operands)[2].astype(np.float32))
+    dq, dk, dv = gradients(on_device(device, **options), *operands)
+    assert_all_close(dv, exact_gradients(*operands, **options)[2].astype(np.float32))
     assert not dq.any() and not dk.any()
 
 
@@ -198,13 +212,15 @@ def test_what_lies_beyond_the_lengths_reaches_no_gradient(device, dtype, rows, m
 
 
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
-@pytest.mark.parametrize("jit", [False, True])
-def test_no_step_trips_debug_nans_or_debug_infs(backend, jit):
+@pytest.mark.parametrize("jit, softcap", [(False, None), (True, None), (False, 0.01)])
+def test_no_step_trips_debug_nans_or_debug_infs(backend, jit, softcap):
     q, k, v = normals((3, 8), (4, 8), (4, 8))
     mask = np.array([[True], [False], [True]])
 
     def loss(q, k, v):
-        out = jd.attention(q, k, v, mask=mask, causal=True, kv_length=2, backend=backend)
+        out = jd.attention(
+            q, k, v, mask=mask, causal=True, kv_length=2, softcap=softcap, backend=backend
+        )
         return jnp.sin(out).sum()
 
     with jax.debug_nans(True), jax.debug_infs(True), jax.disable_jit(not jit):

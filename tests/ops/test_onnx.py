@@ -82,26 +82,33 @@ def col2im(columns, size, block, pads=(0,) * 4, strides=1, dilations=1):
 def attention(q, k, v, mask=None, past_k=None, past_v=None, lengths=None, **attributes):
     q_heads, kv_heads = attributes.pop("q_num_heads", 0), attributes.pop("kv_num_heads", 0)
     options = {"scale": attributes.pop("scale", None), "causal": attributes.pop("is_causal", 0) > 0}
+    options["softcap"] = attributes.pop("softcap", 0) or None
+    sides = [attributes.pop(f"{side}_window_size", -1) for side in ("left", "right")]
+    if max(sides) >= 0:
+        options["window"] = tuple(2**31 if size < 0 else size for size in sides)
     attributes.pop("qk_matmul_output_mode", None)  # Only the first output is compared.
     require(not attributes)
     packed = q.ndim == 3
+    rows = 1 if packed else 2
     if packed:
         q, k, v = (
-            x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
+            x.reshape(*x.shape[:2], heads, -1)
             for x, heads in ((q, q_heads), (k, kv_heads), (v, kv_heads))
         )
     if past_k is not None:
-        k, v = jd.concat([past_k, k], 2), jd.concat([past_v, v], 2)
+        k, v = (
+            jd.concat([old.swapaxes(rows, 2), x], rows) for old, x in ((past_k, k), (past_v, v))
+        )
         options["q_offset"] = past_k.shape[2]
     if lengths is not None:
         options["kv_length"] = lengths[:, None].astype(np.int32)
-        options["q_offset"] = options["kv_length"] - q.shape[2]
+        options["q_offset"] = options["kv_length"] - q.shape[rows]
     if mask is not None:
         name, hidden = ("mask", False) if mask.dtype == jnp.bool_ else ("bias", -np.inf)
-        missing = [(0, 0)] * (mask.ndim - 1) + [(0, k.shape[2] - mask.shape[-1])]
+        missing = [(0, 0)] * (mask.ndim - 1) + [(0, k.shape[rows] - mask.shape[-1])]
         options[name] = jnp.pad(mask, missing, constant_values=hidden)
-    y = jd.attention(q, k, v, grouped=True, **options)
-    return y.swapaxes(1, 2).reshape(len(y), y.shape[2], -1) if packed else y
+    y = jd.attention(q, k, v, grouped=True, layout="BSHD" if packed else "BHSD", **options)
+    return y.reshape(*y.shape[:2], -1) if packed else y
 
 
 TRANSLATIONS = {

@@ -26,6 +26,7 @@ QKV = array(2, 3, 8), array(2, 5, 8), array(2, 5, 4)
         ("attention", QKV, {}, 2 * 2 * 15 * 12, 192),
         ("attention", QKV, {"causal": True, "q_offset": 1, "kv_length": 3}, 2 * 2 * 8 * 12, 192),
         ("attention", QKV, {"causal": True, "q_offset": array(2, dtype="int32")}, 720, 194),
+        ("attention", QKV, {"window": (1, 1)}, 2 * 2 * 8 * 12, 192),
     ],
 )
 def test_cost(name, operands, params, flops, elements):

@@ -123,7 +123,7 @@ void Attend(Queue& queue, const ops::Attention& op, const AttentionChunk& chunk,
       chunk.Of(op.kOut, op.out, op.dtype, {op.queries, op.value_dim}, {op.out_row, 1});
   if (keys == 0) return Store(queue, out, Bits(queue, op.dtype, 0));
 
-  const bool stores_scores = !fused || op.mask || op.causal;
+  const bool stores_scores = !fused || op.mask || op.is_banded();
   const int64_t step =
       stores_scores ? std::max<int64_t>(kMaxScores / keys / Product(chunk.dims()), 1) : op.queries;
   for (int64_t first = 0; first < op.queries; first += step) {
@@ -141,7 +141,7 @@ void Attend(Queue& queue, const ops::Attention& op, const AttentionChunk& chunk,
                 chunk.dims(),
                 queries,
                 keys};
-    if (op.causal && first + offset < keys - 1) {
+    if (op.right == 0 && first + offset < keys - 1) {
       const Array causal = CausalMask(queue, queries, keys, first + offset);
       block.visible = block.visible
                           ? Where(queue, block.visible, causal, Bits(queue, Dtype::kBool, false))
@@ -154,6 +154,8 @@ void Attend(Queue& queue, const ops::Attention& op, const AttentionChunk& chunk,
 }  // namespace
 
 void Launch(const ops::Attention& op, Queue& queue) {
+  Require(op.left == op.kUnbounded && op.right % op.kUnbounded == 0 && op.softcap == 0,
+          "Ascend takes no window and no softcap");
   if (op.value_dim == 0) return;
   // Examples go to CANN together only if they share their offset and length.
   int rank = 0;

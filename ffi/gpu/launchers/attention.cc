@@ -62,9 +62,10 @@ void LaunchTiled(const Stream& stream, const char* module, const Blocking& block
 
 Scaling ScalingOf(const Inputs& op) {
   const auto scale = static_cast<float>(op.scale);
-  const bool waits = !op.bias && scale > 0x1p-100f && scale < 0x1p100f;
+  const bool waits = !op.bias && !op.softcap && scale > 0x1p-100f && scale < 0x1p100f;
   const float unit = waits ? scale : 1;
-  return {!waits, scale, unit, static_cast<float>(unit * std::numbers::log2e)};
+  return {!waits, scale, unit, static_cast<float>(unit * std::numbers::log2e),
+          static_cast<float>(op.softcap)};
 }
 
 Schedule ScheduleOf(int64_t examples, int64_t blocks_each) {
@@ -104,10 +105,11 @@ Plan ChoosePlan(const ops::Attention& op, const Stream& stream) {
   const Device& device = DeviceOf(stream);
   const Blocking blocking = BlockingFor(op, device, Pass::kDecode);
   const int64_t heads = GroupOf(op).heads.value, rows = op.queries * heads;
+  const int64_t keys = op.KeysSeenBy(std::min<int64_t>(op.queries, blocking.rows()));
   const bool few = (rows <= kFewRows || op.queries <= kFewRows / 4) &&
-                   op.keys >= kLeastKeysPerRow * std::min<int64_t>(rows, 16);
-  const bool long_keys = op.keys >= 4 * kLeastSplitKeys;
-  const int64_t useful = std::max<int64_t>(op.keys / kLeastSplitKeys, 1);
+                   keys >= kLeastKeysPerRow * std::min<int64_t>(rows, 16);
+  const bool long_keys = keys >= 4 * kLeastSplitKeys;
+  const int64_t useful = std::max<int64_t>(keys / kLeastSplitKeys, 1);
   if (few || (long_keys && op.batch.count * op.queries <= kMostStarvedQueries)) {
     if (const int64_t bytes = SplitBytes(op, blocking, kWaves); bytes <= kMostPartialBytes) {
       planner.BudgetSplits(std::min(useful * bytes, std::max(bytes, kAmplePartialBytes)));
@@ -156,7 +158,7 @@ void Decode(const ops::Attention& op, int64_t splits, const Stream& stream) {
 // Examples of one query each that share their keys become the queries of one, and so fill its
 // tiles.
 ops::AttentionGrad WithSingleQueriesJoined(ops::AttentionGrad op) {
-  if (op.queries != 1 || op.group == 1 || op.causal) return op;
+  if (op.queries != 1 || op.group == 1 || op.is_banded()) return op;
   const int axis = op.batch.rank - 1;
   const auto stride = [&](int array) { return op.batch.strides[array][axis]; };
   const int64_t widest = std::max({stride(op.kBias), stride(op.kMask), stride(op.kDbias)});
@@ -173,6 +175,39 @@ ops::AttentionGrad WithSingleQueriesJoined(ops::AttentionGrad op) {
   --op.batch.rank;
   for (auto& strides : op.batch.strides) strides[axis] = 0;
   return op;
+}
+
+// Whether blocks must visit the rows of a result: for its own sake, or for dbias.
+bool Visits(const ops::AttentionGrad& op, Result result) {
+  return Pick(result, op.dq, op.dk, op.dv) || DbiasWriter(op) == result;
+}
+
+void LaunchBackward(const Stream& stream, const ops::AttentionGrad& op, bool for_statistics) {
+  const Blocking blocking = BlockingFor(op, DeviceOf(stream), Pass::kBackward);
+  const auto tiles = [&](Result result, int64_t rows) {
+    return (for_statistics ? result == Result::kDq : Visits(op, result)) ? Tiles(rows, blocking)
+                                                                         : 0;
+  };
+  const int query_tiles = tiles(Result::kDq, op.queries), dk_tiles = tiles(Result::kDk, op.keys);
+  const int key_tiles = dk_tiles + tiles(Result::kDv, op.keys);
+  const int64_t groups = op.batch.count / op.group, key_blocks = groups * key_tiles;
+  const int64_t blocks = key_blocks + op.batch.count * query_tiles;
+  if (blocks == 0) return;
+  LaunchTiled(stream, "attention_grad", blocking, blocks,
+              BackwardParams{.grid = {},
+                             .op = op,
+                             .scale = static_cast<float>(op.scale),
+                             .softcap = static_cast<float>(op.softcap),
+                             .takes_slopes = !op.dbias,
+                             .dbias_writer = DbiasWriter(op),
+                             .key_blocks = key_blocks,
+                             .key_schedule = ScheduleOf(groups, std::max(key_tiles, 1)),
+                             .dk_tiles = dk_tiles,
+                             .query_schedule = ScheduleOf(op.batch.count, std::max(query_tiles, 1)),
+                             .query_tiles = query_tiles,
+                             .lengths_differ = op.kv_length && op.group > 1,
+                             .aligned = Aligned(op, {op.dout, op.dq, op.dk, op.dv})},
+              for_statistics ? "attention_statistics" : "attention_grad");
 }
 
 }  // namespace
@@ -196,8 +231,6 @@ void Run(const ops::AttentionGrad& call, const Stream& stream) {
   if (call.batch.count == 0 || call.queries + call.keys == 0) return;
   const ops::AttentionGrad op = WithSingleQueriesJoined(call);
   const int64_t groups = op.batch.count / op.group;
-  const Result dbias_writer = DbiasWriter(op);
-  const bool dq = op.dq || dbias_writer == Result::kDq, dk = op.dk || dbias_writer == Result::kDk;
   const bool tiled = Tiled(op) && op.group < kMostRows;
   const Plan plan =
       stream.planner.Choose({{"tiled", tiled}, {"plain", true}}, {tiled ? kTiled : kPlain});
@@ -205,36 +238,21 @@ void Run(const ops::AttentionGrad& call, const Stream& stream) {
     if (op.finds_statistics())
       LaunchPlain(stream, "attention_statistics_plain_", op, op.batch.count, op.queries, 0);
     const std::string name = "attention_grad_plain_";
-    if (dq)
+    if (Visits(op, Result::kDq))
       LaunchPlain(stream, name, op, op.batch.count, op.queries, op.dq ? op.head_dim : 0,
                   Result::kDq);
-    if (dk) LaunchPlain(stream, name, op, groups, op.keys, op.dk ? op.head_dim : 0, Result::kDk);
+    if (Visits(op, Result::kDk))
+      LaunchPlain(stream, name, op, groups, op.keys, op.dk ? op.head_dim : 0, Result::kDk);
     if (op.dv) LaunchPlain(stream, name, op, groups, op.keys, op.value_dim, Result::kDv);
     return;
   }
-  const Blocking blocking = BlockingFor(op, DeviceOf(stream), Pass::kBackward);
-  const auto launch = [&](const char* kernel, int query_tiles, int dk_tiles, int dv_tiles) {
-    const int64_t key_blocks = groups * (dk_tiles + dv_tiles);
-    const int64_t blocks = key_blocks + op.batch.count * query_tiles;
-    if (blocks == 0) return;
-    LaunchTiled(
-        stream, "attention_grad", blocking, blocks,
-        BackwardParams{.grid = {},
-                       .op = op,
-                       .scale = static_cast<float>(op.scale),
-                       .dbias_writer = dbias_writer,
-                       .key_blocks = key_blocks,
-                       .key_schedule = ScheduleOf(groups, std::max(dk_tiles + dv_tiles, 1)),
-                       .dk_tiles = dk_tiles,
-                       .query_schedule = ScheduleOf(op.batch.count, std::max(query_tiles, 1)),
-                       .query_tiles = query_tiles,
-                       .lengths_differ = op.kv_length && op.group > 1,
-                       .aligned = Aligned(op, {op.dout, op.dq, op.dk, op.dv})},
-        kernel);
-  };
-  const int query_tiles = Tiles(op.queries, blocking), key_tiles = Tiles(op.keys, blocking);
-  if (op.finds_statistics()) launch("attention_statistics", query_tiles, 0, 0);
-  launch("attention_grad", dq ? query_tiles : 0, dk ? key_tiles : 0, op.dv ? key_tiles : 0);
+  if (op.finds_statistics()) LaunchBackward(stream, op, true);
+  if (!op.softcap || !op.dbias) return LaunchBackward(stream, op, false);
+  // A block has no registers for ds both with and without the softcap's slopes.
+  ops::AttentionGrad for_bias = op, for_others = op;
+  for_bias.dq = for_bias.dk = for_bias.dv = for_others.dbias = nullptr;
+  LaunchBackward(stream, for_bias, false);
+  LaunchBackward(stream, for_others, false);
 }
 
 }  // namespace jax_devops::gpu

@@ -8,6 +8,14 @@
 namespace jax_devops::ops {
 namespace {
 
+void ParseWindow(Call& call, AttentionInputs& op) {
+  constexpr int64_t kUnbounded = AttentionInputs::kUnbounded, kNone[] = {kUnbounded, kUnbounded};
+  const Shape window = call.Ints("window", 2, kNone);
+  Require(window[0] >= 0 && window[1] >= 0, "window may not be negative, got ", window);
+  op.left = std::min(window[0], kUnbounded);
+  op.right = call.Flag("causal") ? 0 : std::min(window[1], kUnbounded);
+}
+
 // Parses what both passes share, and keeps the buffers that its batch axes point to.
 class Inputs {
  public:
@@ -31,7 +39,13 @@ class Inputs {
     op.k_row = RowStride(k_, op.dtype, op.keys, op.head_dim);
     op.v_row = RowStride(v_, op.dtype, op.keys, op.value_dim);
     op.scale = call.Float("scale");
-    op.causal = call.Flag("causal");
+    ParseWindow(call, op);
+    if (call.Has("softcap")) {
+      op.softcap = call.Float("softcap");
+      Require(op.softcap >= op.kLeastSoftcap && op.softcap <= op.kMostSoftcap,
+              "softcap must lie in [", op.kLeastSoftcap, ", ", op.kMostSoftcap, "], got ",
+              op.softcap);
+    }
     if (call.Flag("has_bias")) {
       bias_ = call.Operand("bias", 2);
       if (bias_.dtype != Dtype::kF32) RequireDtype(bias_, op.dtype);

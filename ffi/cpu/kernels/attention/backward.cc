@@ -34,7 +34,7 @@ class Backward {
       : op_(op),
         pool_(pool),
         heads_(op.batch.count / op.group),
-        head_cost_((op.keys + 16.) * (1. * op.group * op.queries + 16.) *
+        head_cost_((op.KeysSeenBy(kPanelRows<C>) + 16.) * (1. * op.group * op.queries + 16.) *
                    (op.head_dim + op.value_dim + 8.) / (2. * kLanes<C>)),
         threads_(UsefulThreads(pool, heads_ * head_cost_)),
         stripes_(CountStripes(heads_, threads_, op.group * op.queries / kPanelRows<C>)),

@@ -89,6 +89,10 @@ void AddValues(Compute<T>* sum, Vec<T> keep, const Compute<T>* weights, const T*
 
 template <class C>
 void Restrict(C* scores, const ops::Attention& op, const Row& row, int64_t first, int64_t keys) {
+  if (op.softcap) {
+    const Softcap<C> cap(op.softcap);
+    for (int64_t j = 0; j < keys; j += kLanes<C>) Store(scores + j, cap(Load(scores + j)).score);
+  }
   if (op.bias) {
     WithFloatType(op.bias_dtype, [&]<class B>() {
       const B* bias = static_cast<const B*>(op.bias) + row.bias;
@@ -151,22 +155,23 @@ void Attend(const Task<C>& task) {
   const Scratch<OnlineSoftmax<C>> states(task.rows);
   const Scratch<C> memory(task.rows * width);
   Fill(memory.data(), 0, task.rows * width);
-  int64_t limit = 0;
+  Span all{};
   for (int64_t r = 0; r < task.rows; ++r) {
     C* q = memory.data() + r * width;
     states[r] = {task.head.At(task.first + r), {-kInfinity<C>, 0}, q, q + q_width};
-    limit = Max(limit, Min(states[r].row.limit, task.end));
+    all = all | (states[r].row.keys & task.keys);
     Convert(q, static_cast<const T*>(op.q) + states[r].row.q, op.head_dim);
     for (int64_t d = 0; d < op.head_dim; ++d) q[d] *= static_cast<C>(op.scale);
   }
   const int64_t heads = op.batch.count / task.head.group();
-  const bool is_cold = 1. * heads * task.head.keys() * width * sizeof(T) >= kColdBytes;
-  for (int64_t first = task.begin; first < limit; first += kBlock) {
-    Lookahead ahead{first + kBlock, is_cold ? Min(first + 2 * kBlock, limit) : 0,
+  const bool is_cold = 1. * heads * task.head.Reach().size() * width * sizeof(T) >= kColdBytes;
+  for (int64_t first = all.start; first < all.limit; first += kBlock) {
+    const Span block{first, Min(first + kBlock, all.limit)};
+    Lookahead ahead{first + kBlock, is_cold ? Min(first + 2 * kBlock, all.limit) : 0,
                     CeilDiv(kLanes<C>, task.rows)};
     for (int64_t r = 0; r < task.rows; ++r) {
-      const int64_t keys = Min(kBlock, Min(limit, states[r].row.limit) - first);
-      if (keys > 0) Advance<T>(states[r], task, first, keys, ahead);
+      const Span seen = states[r].row.keys & block;
+      if (!seen.empty()) Advance<T>(states[r], task, seen.start, seen.size(), ahead);
     }
   }
   for (int64_t r = 0; r < task.rows; ++r) {

@@ -65,12 +65,13 @@ void Attend(const ops::Attention& op, const Pool& pool, const Planner& planner) 
   const int64_t tiles = CeilDiv(rows, kTileRows<C>);
 
   // A cache may be mostly empty, so a sample of the heads tells how many keys count.
-  int64_t keys = planner.dry_run ? op.keys : 0;
+  int64_t keys = planner.dry_run ? op.KeysSeenBy(op.queries) : 0;
   for (int64_t h = 0; h < heads && !planner.dry_run; h += CeilDiv(heads, kSplitTasks)) {
-    keys = Max(keys, Head(op, op.batch, h, group).keys());
+    keys = Max(keys, Head(op, op.batch, h, group).Reach().size());
   }
   const double features = op.head_dim + op.value_dim + 16.;  // An exp is worth 16 products.
-  const double head_cost = (keys + 16.) * features * (rows / (6. * kLanes<C>)+0.15);
+  const int64_t tile_keys = Min(keys, op.KeysSeenBy(kTileRows<C>));
+  const double head_cost = (tile_keys + 16.) * features * (rows / (6. * kLanes<C>)+0.15);
 
   enum { kTiles, kRows };
   const auto splits_of = [&](int64_t count) {
@@ -92,7 +93,7 @@ void Attend(const ops::Attention& op, const Pool& pool, const Planner& planner) 
       // The last rows of a causal head see the most keys, so they go first.
       const int64_t first = (parts - 1 - item % parts) * size;
       const Head head(op, op.batch, item / parts, group);
-      attend({op, head, first, Min(size, rows - first), 0, head.keys(), nullptr, nullptr, 0});
+      attend({op, head, first, Min(size, rows - first), head.Reach(), nullptr, nullptr, 0});
     });
   }
 
@@ -101,9 +102,10 @@ void Attend(const ops::Attention& op, const Pool& pool, const Planner& planner) 
   const Scratch<C> sums(heads * splits * rows * pitch);
   ParallelFor(pool, heads * splits, head_cost / splits, [&](int64_t item) {
     const Head head(op, op.batch, item / splits, group);
-    const int64_t size = RoundUp(CeilDiv(head.keys(), splits), kKeyBlock);
-    const int64_t begin = item % splits * size;
-    attend({op, head, 0, rows, begin, Min(begin + size, head.keys()), &totals[item * rows],
+    const Span all = head.Reach();
+    const int64_t size = RoundUp(CeilDiv(all.size(), splits), kKeyBlock);
+    const int64_t start = all.start + item % splits * size;
+    attend({op, head, 0, rows, Span{start, start + size} & all, &totals[item * rows],
             sums.data() + item * rows * pitch, pitch});
   });
   for (int64_t h = 0; h < heads; ++h) {

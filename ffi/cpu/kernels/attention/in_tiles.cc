@@ -15,6 +15,7 @@ struct OnlineSoftmax {
 // The two products of a tile, and the form in which they take their operands.
 template <class C>
 struct PlainProducts {
+  static constexpr int kKeysPerLine = 1;  // Of the values.
   const ops::Attention& op;
 
   void LoadQueries(Lines<C> q, const Tile<C>& tile) const {
@@ -36,6 +37,7 @@ struct PlainProducts {
 // The same on bfloat16 dot products. q must stay a bfloat16, so the scores are scaled instead.
 struct PairedProducts {
   using C = float;
+  static constexpr int kKeysPerLine = 2;
   const ops::Attention& op;
 
   void LoadQueries(Lines<C> q, const Tile<C>& tile) const {
@@ -78,6 +80,7 @@ void Advance(OnlineSoftmax<C>& state, Products products, Lines<C> k, Lines<C> v,
   const Lines<C> scores{memory, kTileRows<C>};
   const int64_t rows = state.tile.count;
   products.Score(scores, k, state.q, keys, rows);
+  if (products.op.softcap) state.tile.Cap(scores, keys, products.op.softcap);
   state.tile.Restrict(scores, products.op, first, keys);
   for (int64_t r = 0, i = 0; r < rows; r += kLanes<C>, ++i) {
     Store(keep + r, Weigh(scores.From(0, r), keys, state.peaks[i], state.sums[i]));
@@ -91,15 +94,17 @@ void Attend(const Task<C>& task, Products products) {
   const int64_t tiles = CeilDiv(task.rows, kTileRows<C>);
   const int64_t k_pitch = PitchFor<C>(op.head_dim), v_pitch = PitchFor<C>(op.value_dim);
   const Scratch<OnlineSoftmax<C>> states(tiles);
-  const Scratch<C> memory((kKeyBlock + tiles * kTileRows<C>)*(k_pitch + v_pitch));
+  // A tile may start at any key of a block, and Multiply reads whole groups of lines from there.
+  constexpr int64_t kLines = kKeyBlock + kLineMultiple;
+  const Scratch<C> memory((kLines + tiles * kTileRows<C>)*(k_pitch + v_pitch));
   Arena<C> arena(memory.data());
-  const Lines<C> k = arena.Take(kKeyBlock, k_pitch), v = arena.Take(kKeyBlock, v_pitch);
+  const Lines<C> k = arena.Take(kLines, k_pitch), v = arena.Take(kLines, v_pitch);
 
-  int64_t limit = 0;
+  Span all{};
   for (int64_t t = 0; t < tiles; ++t) {
     OnlineSoftmax<C>& state = states[t];
     state.tile.Describe(task.head, task.first + t * kTileRows<C>, task.rows - t * kTileRows<C>);
-    limit = Max(limit, Min(state.tile.limit, task.end));
+    all = all | (state.tile.seen & task.keys);
     for (int i = 0; i < kTileVectors; ++i) {
       state.peaks[i] = Splat(-kInfinity<C>), state.sums[i] = Vec<C>{};
     }
@@ -109,12 +114,19 @@ void Attend(const Task<C>& task, Products products) {
     Fill(state.out.data, 0, op.value_dim * kTileRows<C>);
   }
 
-  for (int64_t first = task.begin; first < limit; first += kKeyBlock) {
-    const int64_t keys = Min(kKeyBlock, limit - first);
-    products.LoadBlock(k, v, task.head, first, keys);
+  // Where a block starts does not depend on the task's rows, so no result depends on the threads.
+  constexpr int kPerLine = Products::kKeysPerLine;
+  const int64_t skipped = (all.start - task.keys.start) / kKeyBlock * kKeyBlock;
+  for (int64_t first = task.keys.start + skipped; !all.empty() && first < all.limit;
+       first += kKeyBlock) {
+    const Span block{first, Min(first + kKeyBlock, all.limit)};
+    products.LoadBlock(k, v, task.head, first, block.size());
     for (int64_t t = 0; t < tiles; ++t) {
-      const int64_t seen = Min(keys, states[t].tile.limit - first);
-      if (seen > 0) Advance(states[t], products, k, v, first, seen);
+      const Span seen = states[t].tile.seen & block;
+      if (seen.empty()) continue;
+      const int64_t line = (seen.start - first) / kPerLine, start = first + line * kPerLine;
+      Advance(states[t], products, k.From(line * kPerLine, 0), v.From(line, 0), start,
+              seen.limit - start);
     }
   }
 

@@ -40,14 +40,16 @@ class Panel {
         adds_dv_(task.for_keys && op_.dv),
         adds_dbias_(op_.dbias && (op_.dbias_row ? task.for_queries : task.for_keys)),
         needs_dp_(op_.dq || op_.dk || op_.dbias),
+        needs_slopes_(op_.softcap && (adds_dq_ || adds_dk_)),
         k_pitch_(PitchFor<C>(op_.head_dim)),
         v_pitch_(PitchFor<C>(op_.value_dim)),
         tiles_(Min(kPanelTiles<C>, CeilDiv(op_.group * op_.queries, kTileRows<C>))),
-        kept_blocks_(finds_statistics_ ? Min(CeilDiv(op_.keys, kKeyBlock), kMostKeptBlocks) : 0),
+        weight_lines_((needs_slopes_ ? 3 : 2) * kKeyBlock + 1),
+        kept_blocks_(finds_statistics_ ? CountKeptBlocks() : 0),
         memory_((2 * kKeyBlock + 2 * kPanelRows<C>)*(k_pitch_ + v_pitch_) +
                 kPanelRows<C> * k_pitch_ +
                 kKeyBlock * (2 * kScorePitch + kLanes<C>)+(kept_blocks_ + 1) * tiles_ *
-                    kWeightLines * kTileRows<C>) {
+                    weight_lines_ * kTileRows<C>) {
     Arena<C> arena(memory_.data());
     k_ = arena.Take(kKeyBlock, k_pitch_), v_ = arena.Take(kKeyBlock, v_pitch_);
     k_share_ = arena.Take(kKeyBlock, k_pitch_), v_share_ = arena.Take(kKeyBlock, v_pitch_);
@@ -58,7 +60,7 @@ class Panel {
       part.q = arena.Take(k_pitch_, kTileRows<C>), part.dq = arena.Take(k_pitch_, kTileRows<C>);
       part.dout = arena.Take(v_pitch_, kTileRows<C>);
     }
-    weights_ = arena.Take((kept_blocks_ + 1) * tiles_ * kWeightLines, kTileRows<C>);
+    weights_ = arena.Take((kept_blocks_ + 1) * tiles_ * weight_lines_, kTileRows<C>);
   }
 
   void Run() {
@@ -66,26 +68,19 @@ class Panel {
     if (task_.for_keys) ClearKeySums();
     for (int64_t top = panels.first * kPanelRows<C>; top < op_.group * op_.queries;
          top += panels.step * kPanelRows<C>) {
-      const int64_t limit = Describe(top);
-      if (!task_.for_queries && limit <= blocks.first * kKeyBlock) continue;
+      Describe(top);
+      if (!task_.for_queries && FirstOf(blocks) >= seen_.limit) continue;
       Gather();
-      if (finds_statistics_) FindStatistics(limit);
+      if (finds_statistics_) FindStatistics();
       LoadStatistics();
-      if (adds_dq_ || adds_dk_ || adds_dv_ || adds_dbias_) {
-        for (int64_t first = blocks.first * kKeyBlock; first < limit;
-             first += blocks.step * kKeyBlock) {
-          AddBlock(first, Min(kKeyBlock, limit - first));
-        }
-      }
+      if (adds_dq_ || adds_dk_ || adds_dv_ || adds_dbias_)
+        ForEachBlock(blocks, [&](Span block) { AddBlock(block); });
       if (adds_dq_) StoreDq();
     }
   }
 
  private:
   static constexpr int64_t kScorePitch = PitchFor<C>(kPanelRows<C>);
-  static constexpr int64_t kWeightLines = 2 * kKeyBlock + 1;
-  static constexpr int64_t kMostKeptBlocks =
-      kMostKeptBytes / (kWeightLines * kPanelRows<C> * sizeof(C));
 
   // One tile of the panel, with its arrays transposed.
   struct Part {
@@ -94,20 +89,54 @@ class Panel {
     C peak[kTileRows<C>], total[kTileRows<C>], delta[kTileRows<C>];
   };
 
-  // A tile against a block of keys: exp(score - peak), which is 0 for an unseen key, and dp.
+  // A tile against the keys of a block that it sees: exp(score - peak), which is 0 for an unseen
+  // key, dp, and the softcap's slopes if they are needed.
   struct Weights {
-    Lines<C> exp, dp;
+    Lines<C> exp, dp, slopes;
     C* peak;
   };
 
   const Row& RowAt(int64_t r) const { return parts_[r / kTileRows<C>].tile.rows[r % kTileRows<C>]; }
-  bool IsKept(int64_t first) const { return first / kKeyBlock < kept_blocks_; }
 
-  // Blocks that are not kept share the last place.
-  Weights WeightsAt(int64_t first, int64_t r) const {
-    const int64_t place = Min(first / kKeyBlock, kept_blocks_) * tiles_ + r / kTileRows<C>;
-    const Lines<C> lines = weights_.From(place * kWeightLines, 0);
-    return {lines, lines.From(kKeyBlock, 0), lines[2 * kKeyBlock]};
+  int64_t CountKeptBlocks() const {
+    const int64_t most = kMostKeptBytes / (weight_lines_ * kPanelRows<C> * sizeof(C));
+    // A panel's keys may start anywhere in a block.
+    const int64_t keys = Min(op_.KeysSeenBy(kPanelRows<C>) + kKeyBlock, op_.keys);
+    return Min(CeilDiv(keys, kKeyBlock), most);
+  }
+
+  // Counts from the panel's first block. Those that are not kept share the last place.
+  int64_t PlaceOf(Span block) const {
+    return Min(block.start / kKeyBlock - seen_.start / kKeyBlock, kept_blocks_);
+  }
+
+  Weights WeightsAt(Span block, int64_t r) const {
+    const int64_t place = PlaceOf(block) * tiles_ + r / kTileRows<C>;
+    const Lines<C> lines = weights_.From(place * weight_lines_, 0);
+    return {lines, lines.From(kKeyBlock, 0),
+            needs_slopes_ ? lines.From(2 * kKeyBlock, 0) : Lines<C>{}, lines[weight_lines_ - 1]};
+  }
+
+  // Starts where Multiply's groups of lines do, so that none reaches beyond a block.
+  static Span Aligned(Span keys) {
+    return keys.empty() ? Span{} : Span{keys.start / kLineMultiple * kLineMultiple, keys.limit};
+  }
+
+  // Where the first of these blocks starts that does not lie before the panel's keys.
+  int64_t FirstOf(Stripe blocks) const {
+    const int64_t behind = Max<int64_t>(seen_.start / kKeyBlock - blocks.first, 0);
+    return (blocks.first + RoundUp(behind, blocks.step)) * kKeyBlock;
+  }
+
+  // Calls use(block) with what the panel sees of each of these blocks.
+  template <class Use>
+  void ForEachBlock(Stripe blocks, const Use& use) const {
+    for (int64_t first = FirstOf(blocks); first < seen_.limit; first += blocks.step * kKeyBlock) {
+      Span block{};
+      for (int64_t r = 0; r < rows_; r += kTileRows<C>)
+        block = block | (parts_[r / kTileRows<C>].tile.seen & Span{first, first + kKeyBlock});
+      if (!block.empty()) use(Aligned(block));
+    }
   }
 
   void ClearKeySums() const {
@@ -129,8 +158,8 @@ class Panel {
     }
   }
 
-  // Takes the rows from `top` on, and returns their largest limit.
-  int64_t Describe(int64_t top) {
+  // Takes the rows from `top` on.
+  void Describe(int64_t top) {
     rows_ = Min(kPanelRows<C>, op_.group * op_.queries - top);
     for (int64_t r = 0; r < rows_;) {
       const int64_t example = task_.head * op_.group + (top + r) / op_.queries;
@@ -143,13 +172,12 @@ class Panel {
         dbias_at_[r] = at[op_.kDbias] + query * op_.dbias_row;
       }
     }
-    int64_t limit = 0;
+    seen_ = {};
     for (int64_t r = 0; r < rows_; r += kTileRows<C>) {
       Tile<C>& tile = parts_[r / kTileRows<C>].tile;
       tile.Summarize(rows_ - r);
-      limit = Max(limit, tile.limit);
+      seen_ = seen_ | tile.seen;
     }
-    return limit;
   }
 
   void Gather() {
@@ -172,19 +200,23 @@ class Panel {
   // Calls use(part, weights, seen) for each tile that sees some of the block, with its scores in
   // place of weights.exp.
   template <class Use>
-  void Score(int64_t first, int64_t keys, const Use& use) {
+  void Score(Span block, const Use& use) {
+    const int64_t first = block.start, keys = block.size();
     Matrices<C>::Copy(k_, head_.Keys(first), op_.k_row, keys, op_.head_dim);
     if (needs_dp_) Matrices<C>::Copy(v_, head_.Values(first), op_.v_row, keys, op_.value_dim);
     for (int64_t r = 0; r < rows_; r += kTileRows<C>) {
       Part& part = parts_[r / kTileRows<C>];
-      const int64_t seen = Min(part.tile.limit - first, keys), rows = part.tile.count;
-      if (seen <= 0) continue;
-      const Weights weights = WeightsAt(first, r);
-      Matrices<C>::Multiply(weights.exp, Across(k_), part.q, {seen, op_.head_dim, rows});
+      const Span own = Aligned(part.tile.seen & block);
+      if (own.empty()) continue;
+      const int64_t line = own.start - first, seen = own.size(), rows = part.tile.count;
+      const Weights weights = WeightsAt(block, r);
+      Matrices<C>::Multiply(weights.exp, Across(k_.From(line, 0)), part.q,
+                            {seen, op_.head_dim, rows});
       // With no depth, dp is 0.
-      Matrices<C>::Multiply(weights.dp, Across(v_), part.dout,
+      Matrices<C>::Multiply(weights.dp, Across(v_.From(line, 0)), part.dout,
                             {seen, needs_dp_ ? op_.value_dim : 0, rows});
-      part.tile.Restrict(weights.exp, op_, first, seen);
+      if (op_.softcap) part.tile.Cap(weights.exp, seen, op_.softcap, weights.slopes);
+      part.tile.Restrict(weights.exp, op_, own.start, seen);
       use(part, weights, seen);
     }
   }
@@ -208,14 +240,12 @@ class Panel {
     }
   }
 
-  void FindStatistics(int64_t limit) {
+  void FindStatistics() {
     for (Part& part : parts_) {
       for (int64_t r = 0; r < kTileRows<C>; ++r)
         part.peak[r] = -kInfinity<C>, part.total[r] = part.delta[r] = 0;
     }
-    for (int64_t first = 0; first < limit; first += kKeyBlock) {
-      Score(first, Min(kKeyBlock, limit - first), Tally);
-    }
+    ForEachBlock({}, [&](Span block) { Score(block, Tally); });
     for (int64_t r = 0; r < rows_; ++r) {
       const Part& part = parts_[r / kTileRows<C>];
       const int64_t i = r % kTileRows<C>, at = RowAt(r).lse;
@@ -269,30 +299,52 @@ class Panel {
     }
   }
 
-  void AddBlock(int64_t first, int64_t keys) {
-    if (!IsKept(first)) {
-      Score(first, keys, Exponentiate);
+  // The slope of an unseen key may be NaN.
+  static void ApplySlopes(Lines<C> ds, Lines<C> slopes, int64_t keys, int64_t rows) {
+    for (int64_t r = 0; r < rows; r += kLanes<C>) {
+      for (int64_t j = 0; j < keys; ++j) {
+        const Vec<C> each = Load(ds[j] + r);
+        Store(ds[j] + r, each == 0 ? each : each * Load(slopes[j] + r));
+      }
+    }
+  }
+
+  void AddBlock(Span block) {
+    const int64_t first = block.start, keys = block.size();
+    if (PlaceOf(block) == kept_blocks_) {
+      Score(block, Exponentiate);
     } else if (adds_dq_) {
       Matrices<C>::Copy(k_, head_.Keys(first), op_.k_row, keys, op_.head_dim);
     }
     if (adds_dq_) ClearNonFinite(k_, keys, op_.head_dim);
     C ones[kTileRows<C>];
     Fill(ones, 1, kTileRows<C>);
-    int64_t skipped = 0;  // Leading rows that see none of these keys.
-    while (parts_[skipped / kTileRows<C>].tile.limit <= first) skipped += kTileRows<C>;
-    for (int64_t r = skipped; r < rows_; r += kTileRows<C>) {
+    // The rows before `skipped` and from `end` on see none of these keys.
+    const auto seen_by = [&](int64_t r) {
+      return Aligned(parts_[r / kTileRows<C>].tile.seen & block);
+    };
+    int64_t skipped = 0, end = rows_;
+    while (seen_by(skipped).empty()) skipped += kTileRows<C>;
+    while (seen_by(end - 1).empty()) end = (end - 1) / kTileRows<C> * kTileRows<C>;
+    for (int64_t r = skipped; r < end; r += kTileRows<C>) {
       const Part& part = parts_[r / kTileRows<C>];
-      const int64_t seen = Clamp(part.tile.limit - first, 0, keys), rows = part.tile.count;
-      const Lines<C> p = p_.From(0, r), ds = ds_.From(0, r);
-      if (seen > 0) {
-        Normalize(part, WeightsAt(first, r), seen, p, ds);
-        if (adds_dq_)
-          Matrices<C>::Multiply(part.dq, Down(k_), ds, {op_.head_dim, seen, rows}, ones);
+      const Span own = seen_by(r);
+      const int64_t seen = own.size(), line = seen ? own.start - first : 0, rows = part.tile.count;
+      for (const Lines<C> lines : {p_, ds_}) {
+        ClearRows(lines.From(0, r), line, kTileRows<C>);
+        ClearRows(lines.From(line + seen, r), keys - line - seen, kTileRows<C>);
       }
-      ClearRows(p.From(seen, 0), keys - seen, kTileRows<C>);
-      ClearRows(ds.From(seen, 0), keys - seen, kTileRows<C>);
+      if (seen == 0) continue;
+      const Weights weights = WeightsAt(block, r);
+      const Lines<C> ds = ds_.From(line, r);
+      Normalize(part, weights, seen, p_.From(line, r), ds);
+      if (adds_dbias_) AddToBias(ds, r, rows, own);
+      if (needs_slopes_) ApplySlopes(ds, weights.slopes, seen, rows);
+      if (adds_dq_)
+        Matrices<C>::Multiply(part.dq, Down(k_.From(line, 0)), ds, {op_.head_dim, seen, rows},
+                              ones);
     }
-    const int64_t depth = rows_ - skipped;
+    const int64_t depth = end - skipped;
     if (adds_dv_) {
       Matrices<C>::Multiply(v_share_, Across(p_.From(0, skipped)), dout_.From(skipped, 0),
                             {keys, depth, op_.value_dim});
@@ -303,14 +355,13 @@ class Panel {
                             {keys, depth, op_.head_dim});
       AddRows<C>(task_.sums.dk.From(first, 0), k_share_, keys, op_.head_dim, op_.scale);
     }
-    if (adds_dbias_) AddToBias(skipped, first, keys);
   }
 
-  void AddToBias(int64_t skipped, int64_t first, int64_t keys) const {
-    for (int64_t r = skipped; r < rows_; ++r) {
-      if (r % kLanes<C> == 0) Matrices<C>::Untranspose(ds_rows_, ds_.From(0, r), keys);
-      const Lines<C> dbias{static_cast<C*>(op_.dbias) + dbias_at_[r] + first, 0};
-      AddRows<C>(dbias, ds_rows_.From(r % kLanes<C>, 0), 1, keys, 1);
+  void AddToBias(Lines<C> ds, int64_t top, int64_t rows, Span keys) const {
+    for (int64_t r = 0; r < rows; ++r) {
+      if (r % kLanes<C> == 0) Matrices<C>::Untranspose(ds_rows_, ds.From(0, r), keys.size());
+      const Lines<C> dbias{static_cast<C*>(op_.dbias) + dbias_at_[top + r] + keys.start, 0};
+      AddRows<C>(dbias, ds_rows_.From(r % kLanes<C>, 0), 1, keys.size(), 1);
     }
   }
 
@@ -333,8 +384,8 @@ class Panel {
   const GradientTask<C>& task_;
   const ops::AttentionGrad& op_;
   const Head head_;
-  const bool finds_statistics_, adds_dq_, adds_dk_, adds_dv_, adds_dbias_, needs_dp_;
-  const int64_t k_pitch_, v_pitch_, tiles_, kept_blocks_;
+  const bool finds_statistics_, adds_dq_, adds_dk_, adds_dv_, adds_dbias_, needs_dp_, needs_slopes_;
+  const int64_t k_pitch_, v_pitch_, tiles_, weight_lines_, kept_blocks_;
   const Scratch<C> memory_;
   Lines<C> k_, v_, k_share_, v_share_;  // The block, and what the panel adds to its gradients.
   Lines<C> q_, dout_;                   // The panel.
@@ -342,6 +393,7 @@ class Panel {
   Part parts_[kPanelTiles<C>];
   int64_t dq_at_[kPanelRows<C>], dbias_at_[kPanelRows<C>];  // Where each row starts.
   int64_t rows_ = 0;
+  Span seen_{};  // By any of the rows.
 };
 
 }  // namespace

@@ -14,6 +14,13 @@ bool AllEqual(const uint8_t* mask, uint64_t expected) {
   return difference == 0;
 }
 
+// The first key from `key` on whose mask is not `value`, or `limit`.
+JAX_DEVOPS_SIMD int64_t EndOfRun(const uint8_t* mask, int64_t key, int64_t limit, bool value) {
+  while (key + kScan <= limit && AllEqual(mask + key, value ? kAllTrue : 0)) key += kScan;
+  while (key < limit && (mask[key] != 0) == value) ++key;
+  return key;
+}
+
 }  // namespace
 
 Row Head::At(int64_t index) const {
@@ -26,24 +33,34 @@ Row Head::At(int64_t index) const {
           at(op_.kLse, 1),
           at(op_.kBias, op_.bias_row),
           at(op_.kMask, op_.mask_row),
-          keys_,
+          Reach(member, query, query),
           0};
-  if (op_.causal) {
-    const int64_t offset = op_.q_offset ? op_.q_offset[at(op_.kQOffset, 0)] : 0;
-    row.limit = Clamp(query + offset + 1, 0, keys_);
-  }
+  row.clear = row.keys.limit;
   if (op_.mask && op_.mask_column) {
     const uint8_t* mask = op_.mask + row.mask;
-    while (row.limit >= kScan && AllEqual(mask + row.limit - kScan, 0)) row.limit -= kScan;
-    while (row.limit > 0 && !mask[row.limit - 1]) --row.limit;
-    while (row.clear + kScan <= row.limit && AllEqual(mask + row.clear, kAllTrue))
-      row.clear += kScan;
-    while (row.clear < row.limit && mask[row.clear]) ++row.clear;
-    return row;
+    auto [start, limit] = row.keys;
+    while (start + kScan <= limit && AllEqual(mask + limit - kScan, 0)) limit -= kScan;
+    while (start < limit && !mask[limit - 1]) --limit;
+    start = EndOfRun(mask, start, limit, false);
+    row.keys = {start, limit};
+    row.clear = EndOfRun(mask, start, limit, true);
   }
-  if (op_.mask && row.limit > 0 && !op_.mask[row.mask]) row.limit = 0;
-  row.clear = row.limit;
+  if (row.keys.empty() || (op_.mask && !op_.mask_column && !op_.mask[row.mask]))
+    row.keys = {}, row.clear = 0;
   return row;
+}
+
+Span Head::Reach() const {
+  Span all{};
+  for (int64_t member = 0; member < (step_[op_.kQOffset] ? group_ : 1); ++member)
+    all = all | Reach(member, 0, op_.queries - 1);
+  return all.empty() ? Span{} : all;
+}
+
+Span Head::Reach(int64_t member, int64_t first, int64_t last) const {
+  const int64_t at = start_[op_.kQOffset] + member * step_[op_.kQOffset];
+  const int64_t offset = op_.q_offset ? op_.q_offset[at] : 0;
+  return Span{first + offset - op_.left, last + offset + op_.right + 1} & Span{0, keys_};
 }
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::attention

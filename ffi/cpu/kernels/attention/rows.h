@@ -27,15 +27,30 @@ JAX_DEVOPS_SIMD void WithStoredType(Dtype dtype, const Body& body) {
   body.template operator()<C>();
 }
 
+// The keys from `start` up to `limit`.
+struct Span {
+  int64_t start, limit;
+
+  int64_t size() const { return limit - start; }
+  bool empty() const { return limit <= start; }
+  // The keys in both.
+  Span operator&(Span other) const { return {Max(start, other.start), Min(limit, other.limit)}; }
+  // The least span that holds both.
+  Span operator|(Span other) const {
+    if (empty() || other.empty()) return empty() ? other : *this;
+    return {Min(start, other.start), Max(limit, other.limit)};
+  }
+};
+
 // One query: where it starts in each array, and which keys it sees.
 struct Row {
   int64_t q, out, lse, bias, mask;
-  int64_t limit;  // It sees no key from here on.
-  int64_t clear;  // It sees every key before this one.
+  Span keys;      // It sees no others. Both ends are 0 if it sees none.
+  int64_t clear;  // Of those, it sees every one before this.
 };
 
 // Neighbouring examples that share their keys and values count as one head. Its row r is query
-// r / group of example r % group, so that rows close together have similar causal limits.
+// r / group of example r % group, so that rows close together see similar keys.
 class Head {
  public:
   template <int N>
@@ -50,7 +65,6 @@ class Head {
   }
 
   int64_t group() const { return group_; }
-  int64_t keys() const { return keys_; }
   Array Keys(int64_t first) const {
     return Array{op_.dtype, op_.k} + (start_[op_.kK] + first * op_.k_row);
   }
@@ -58,11 +72,17 @@ class Head {
     return Array{op_.dtype, op_.v} + (start_[op_.kV] + first * op_.v_row);
   }
 
-  // A mask that only cuts off the last keys, as a causal or a padding mask does, ends up in `limit`
-  // alone. Such a row skips the same work as with `causal`.
+  // A mask that only cuts off the first and the last keys, as a causal or a padding mask does, ends
+  // up in `keys` alone. Such a row skips the same work as with a window.
   Row At(int64_t row) const;
 
+  // The keys that any row would see without a mask.
+  Span Reach() const;
+
  private:
+  // The same for queries [first, last] of one example.
+  Span Reach(int64_t member, int64_t first, int64_t last) const;
+
   const ops::AttentionInputs& op_;
   int64_t group_, keys_;
   int64_t start_[ops::AttentionInputs::kInputCount], step_[ops::AttentionInputs::kInputCount];
@@ -80,12 +100,38 @@ JAX_DEVOPS_SIMD V Shift(V peak) {
   return peak == -kInfinity<LaneOf<V>> ? V{} : peak;
 }
 
-// Rows [first, first + rows) of a head against keys [begin, end).
+// limit * tanh(score / limit) and its slope, each accurate relative to its own size.
+template <class C>
+class Softcap {
+ public:
+  struct Result {
+    Vec<C> score, slope;
+  };
+
+  explicit Softcap(double limit) : limit_(limit), rate_(-2 / limit) {}
+
+  // With u = exp(-2 |x|), tanh |x| is (1 - u) / (1 + u), and its slope 4 u / (1 + u)^2.
+  JAX_DEVOPS_SIMD Result operator()(Vec<C> score) const {
+    using Parts = ExpParts<Vec<C>>;
+    const Vec<C> exponent = Max(Splat(Parts::kLowest), Abs(score) * rate_);
+    const Parts parts(exponent);
+    const Vec<C> rest = parts.Rest(exponent), u = Fma(rest, parts.power, parts.power);
+    const Vec<C> inverse = 1 / (1 + u);
+    const Vec<C> size = Fma(-rest, parts.power, 1 - parts.power) * inverse * limit_;
+    return {score < 0 ? -size : size, 4 * u * inverse * inverse};
+  }
+
+ private:
+  C limit_, rate_;
+};
+
+// Rows [first, first + rows) of a head against some of its keys.
 template <class C>
 struct Task {
   const ops::Attention& op;
   const Head& head;
-  int64_t first, rows, begin, end;
+  int64_t first, rows;
+  Span keys;
   // Null if these are all the keys. Otherwise the place for each row's totals and, `pitch` apart,
   // its weighted sum of values.
   Totals<C>* totals;

@@ -66,12 +66,26 @@ void ApplyLimits(Lines<C> scores, const Row* rows, int64_t first, int64_t keys) 
   C limits[kLanes<C>];
   int64_t least = keys;
   for (int r = 0; r < kLanes<C>; ++r) {
-    const int64_t limit = Clamp(rows[r].limit - first, 0, keys);
+    const int64_t limit = Clamp(rows[r].keys.limit - first, 0, keys);
     limits[r] = static_cast<C>(limit);
     least = Min(least, limit);
   }
   for (int64_t j = least; j < keys; ++j) {
     Store(scores[j], Load(limits) > static_cast<C>(j) ? Load(scores[j]) : Splat(-kInfinity<C>));
+  }
+}
+
+template <class C>
+void ApplyStarts(Lines<C> scores, const Row* rows, int64_t first, int64_t keys) {
+  C starts[kLanes<C>];
+  int64_t most = 0;
+  for (int r = 0; r < kLanes<C>; ++r) {
+    const int64_t start = Clamp(rows[r].keys.start - first, 0, keys);
+    starts[r] = static_cast<C>(start);
+    most = Max(most, start);
+  }
+  for (int64_t j = 0; j < most; ++j) {
+    Store(scores[j], Load(starts) > static_cast<C>(j) ? Splat(-kInfinity<C>) : Load(scores[j]));
   }
 }
 
@@ -139,11 +153,11 @@ void Tile<C>::Describe(const Head& head, int64_t first, int64_t available) {
 template <class C>
 void Tile<C>::Summarize(int64_t available) {
   count = Min(kTileRows<C>, available);
-  limit = 0, clear = rows[0].clear, has_holes = false;
+  seen = {}, clear = rows[0].keys, has_holes = false;
   for (int64_t r = 0; r < count; ++r) {
-    limit = Max(limit, rows[r].limit);
-    clear = Min(clear, rows[r].clear);
-    has_holes |= rows[r].clear < rows[r].limit;
+    seen = seen | rows[r].keys;
+    clear = clear & Span{rows[r].keys.start, rows[r].clear};
+    has_holes |= rows[r].clear < rows[r].keys.limit;
   }
   for (int64_t r = count; r % kLanes<C>; ++r) rows[r] = rows[count - 1];
 }
@@ -167,11 +181,24 @@ void Tile<C>::Gather(Lines<C> to, Array from, int64_t Row::* start, int64_t widt
 }
 
 template <class C>
+void Tile<C>::Cap(Lines<C> scores, int64_t keys, double softcap, Lines<C> slopes) const {
+  const Softcap<C> cap(softcap);
+  for (int64_t r = 0; r < count; r += kLanes<C>) {
+    for (int64_t j = 0; j < keys; ++j) {
+      const auto capped = cap(Load(scores[j] + r));
+      Store(scores[j] + r, capped.score);
+      if (slopes.data) Store(slopes[j] + r, capped.slope);
+    }
+  }
+}
+
+template <class C>
 void Tile<C>::Restrict(Lines<C> scores, const ops::AttentionInputs& op, int64_t first,
                        int64_t keys) const {
   if (op.bias) AddBias(scores, *this, op, first, keys);
-  if (first + keys <= clear) return;
   for (int64_t r = 0; r < count; r += kLanes<C>) {
+    if (first < clear.start) ApplyStarts(scores.From(0, r), rows + r, first, keys);
+    if (first + keys <= clear.limit) continue;
     if (has_holes) ApplyMask(scores.From(0, r), rows + r, op.mask + first, keys);
     ApplyLimits(scores.From(0, r), rows + r, first, keys);
   }

@@ -60,8 +60,8 @@ template <class C>
 struct Tile {
   Row rows[kTileRows<C>];  // The last one is repeated to fill its vector.
   int64_t count;
-  int64_t limit, clear;  // The largest and the smallest among the rows.
-  bool has_holes;        // Whether a mask hides keys before some row's limit.
+  Span seen, clear;  // No row sees a key outside the first, and all see the second.
+  bool has_holes;    // Whether a mask hides keys within some row's span.
 
   void Describe(const Head& head, int64_t first, int64_t available);
   // The same for a tile whose first `available` rows are already in place.
@@ -69,6 +69,9 @@ struct Tile {
 
   // to[j][r] = factor * from[rows[r].*start + j], for j < width. Writes whole vectors of lines.
   void Gather(Lines<C> to, Array from, int64_t Row::* start, int64_t width, C factor) const;
+
+  // Applies a softcap to the scores of so many keys, and stores its slopes unless those are null.
+  void Cap(Lines<C> scores, int64_t keys, double softcap, Lines<C> slopes = {}) const;
 
   // Adds the bias to the scores of keys [first, first + keys), and sets unseen ones to -inf.
   void Restrict(Lines<C> scores, const ops::AttentionInputs& op, int64_t first, int64_t keys) const;

@@ -27,7 +27,8 @@ JAX_DEVOPS_DEVICE void Attend(const ForwardParams& p) {
   const QueryRows rows{op, first, Within(op.queries - first, B.rows())};
 
   Forward<T, B> forward{p.scaling};
-  forward.Run(op, example, rows, 0, example.KeysEnd(rows.Query(rows.count - 1)), p.aligned);
+  forward.Run(op, example, rows, example.FirstKey(first),
+              example.KeysEnd(rows.Query(rows.count - 1)), p.aligned);
 
   T* out = static_cast<T*>(op.out) + at[Inputs::kOut];
   float* lse = static_cast<float*>(op.lse) + at[Inputs::kLse];

@@ -40,9 +40,11 @@ JAX_DEVOPS_DEVICE void Decode(const DecodeParams& p) {
 
   // The keys in use are what is split, so a cache that is mostly empty still fills the GPU.
   const int end = example.KeysEnd(rows.Query(rows.count - 1));
-  const int span = p.splits.Quotient(CeilDiv(end, B.tile) + p.splits.value - 1) * B.tile;
+  const int begin = Min(example.FirstKey(rows.Query(0)), end);
+  const int span = p.splits.Quotient(CeilDiv(end - begin, B.tile) + p.splits.value - 1) * B.tile;
+  const int start = begin + split * span;
   Forward<T, B> forward{p.scaling};
-  forward.Run(op, example, rows, split * span, Min(end, (split + 1) * span), p.aligned);
+  forward.Run(op, example, rows, start, Min(end, start + span), p.aligned);
 
   const auto part_of = [&](int row) {
     const int64_t query = (first_example + rows.Head(row)) * op.queries + rows.Query(row);

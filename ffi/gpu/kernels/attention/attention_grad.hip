@@ -38,10 +38,10 @@ struct Extent {
   int first, rows, queries;
 
   JAX_DEVOPS_DEVICE int From(bool by_query, int row) const {
-    return by_query ? 0 : limits.FirstQuery(first + row, queries);
+    return by_query ? limits.FirstKey(first + row) : limits.FirstQuery(first + row, queries);
   }
   JAX_DEVOPS_DEVICE int To(bool by_query, int row) const {
-    return by_query ? limits.KeysEnd(first + row) : queries;
+    return by_query ? limits.KeysEnd(first + row) : limits.QueriesEnd(first + row, queries);
   }
 };
 
@@ -178,9 +178,9 @@ struct Backward {
 #pragma nounroll
     for (int first = begin; first < end; first += B.tile) {
       const auto& first_right = pipeline.Receive(0, first);
-      const bool fetches = !kTallies && ThreadIndex() < (!by_query    ? B.tile
-                                                         : first == 0 ? B.rows()
-                                                                      : 0);
+      const bool fetches = !kTallies && ThreadIndex() < (!by_query        ? B.tile
+                                                         : first == begin ? B.rows()
+                                                                          : 0);
       float own_peak = 0, own_total = 1, own_delta = 0;
       if (fetches) {
         const int query =
@@ -209,6 +209,8 @@ struct Backward {
         scores = Score(second_left, second_right, right[1].features);
         scores.ForEach([&](float& score, int, int) { score *= p.scale; });
       }
+      if (!kTallies) Center(product);
+      if (p.softcap > 0) ApplySoftcap(scores, product);
       const bool hides = first < plain_from || first + B.tile > plain_to;
       if (hides) Adjust(scores, first, end);
       if constexpr (kTallies) {
@@ -282,26 +284,45 @@ struct Backward {
     Barrier();
   }
 
+  // Turns dp into what multiplies the probabilities: dp - delta.
+  JAX_DEVOPS_DEVICE void Center(Tile& dp) const {
+    if (by_query) {
+      dp.ForEach([&](float& each, int r, int) { each -= delta()[wave_tile.row + Tile::Row(r)]; });
+      Unmerged();
+    } else if (!dv) {
+      dp.ForEach([&](float& each, int, int c) { each -= delta()[Tile::Column(c)]; });
+    }
+  }
+
+  // The slopes go into `factors` at once, so they need no registers of their own.
+  JAX_DEVOPS_DEVICE void ApplySoftcap(Tile& scores, Tile& factors) const {
+    scores.ForEach([&](float& score, int r, int c) {
+      const Capped<float> capped = Cap(score, p.softcap);
+      score = capped.score;
+      if (!kTallies) factors(r, c) *= p.takes_slopes ? capped.slope : 1;
+    });
+  }
+
   // Turns scores into ds, or into p for dv.
-  JAX_DEVOPS_DEVICE void Weigh(Tile& scores, Tile& dp) const {
+  JAX_DEVOPS_DEVICE void Weigh(Tile& scores, Tile& factors) const {
     const auto weigh = [&](auto query_of, auto factor_of) {
       scores.ForEach([&](float& score, int r, int c) {
         const int query = query_of(r, c);
         const float shifted = score - peak()[query];
         const float power = Fma(shifted, float(kLog2E), -log2_total()[query]);
-        const float weight = FastExp2(power) * factor_of(r, c, query);
+        const float weight = FastExp2(power) * factor_of(r, c);
         score = shifted == -kInfinity ? 0 : weight;
       });
     };
-    const auto dp_less = [&](int r, int c, int query) { return dp(r, c) - delta()[query]; };
+    const auto factor = [&](int r, int c) { return factors(r, c); };
     const auto by_column = [](int, int c) { return Tile::Column(c); };
     if (by_query) {
-      weigh([&](int r, int) { return wave_tile.row + Tile::Row(r); }, dp_less);
+      weigh([&](int r, int) { return wave_tile.row + Tile::Row(r); }, factor);
       Unmerged();
     } else if (dv) {
-      weigh(by_column, [](int, int, int) { return 1.f; });
+      weigh(by_column, [](int, int) { return 1.f; });
     } else {
-      weigh(by_column, dp_less);
+      weigh(by_column, factor);
     }
   }
 
@@ -309,13 +330,14 @@ struct Backward {
   JAX_DEVOPS_DEVICE void StartDbias(const Extent& extent) const {
     float* dbias = Global(state().dbias);
     if (by_query) {
+      const int begin = extent.From(by_query, 0);
+      const int seen = Max(extent.To(by_query, extent.rows - 1) - begin, 0);
 #pragma nounroll
       for (int row = wave_tile.row; row < Min(wave_tile.row + wave_tile.kRows, extent.rows);
            ++row) {
 #pragma nounroll
-        for (int key = extent.To(by_query, extent.rows - 1) + LaneIndex(); key < p.op.keys;
-             key += kWaveSize) {
-          dbias[row * p.op.dbias_row + key] = 0;
+        for (int i = LaneIndex(); i < int(p.op.keys) - seen; i += kWaveSize) {
+          dbias[row * p.op.dbias_row + (i < begin ? i : i + seen)] = 0;
         }
       }
     } else {

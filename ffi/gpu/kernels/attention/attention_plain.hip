@@ -22,19 +22,22 @@ JAX_DEVOPS_DEVICE Compute<T> Dot(const T* a, const T* b, int64_t size) {
   return sum;
 }
 
+// With the softcap's slope, or 1.
 template <class T>
-JAX_DEVOPS_DEVICE Compute<T> Score(const Inputs& op, const Example<T, int64_t>& example,
-                                   int64_t query, int64_t key) {
+JAX_DEVOPS_DEVICE Capped<Compute<T>> Score(const Inputs& op, const Example<T, int64_t>& example,
+                                           int64_t query, int64_t key) {
   using C = Compute<T>;
   if (op.mask && !op.mask[example.mask_at + query * op.mask_row + key * op.mask_column]) {
-    return -kInfinity;
+    return {-kInfinity, 1};
   }
   const C score =
       C(op.scale) * Dot(example.q + query * op.q_row, example.k + key * op.k_row, op.head_dim);
-  if (!op.bias) return score;
+  Capped<C> capped = op.softcap > 0 ? Cap(score, C(op.softcap)) : Capped<C>{score, 1};
+  if (!op.bias) return capped;
   const int64_t at = example.bias_at + query * op.bias_row + key * op.bias_column;
-  return score + (op.bias_dtype == Dtype::kF32 ? C(static_cast<const float*>(op.bias)[at])
-                                               : C(static_cast<const T*>(op.bias)[at]));
+  capped.score += (op.bias_dtype == Dtype::kF32 ? C(static_cast<const float*>(op.bias)[at])
+                                                : C(static_cast<const T*>(op.bias)[at]));
+  return capped;
 }
 
 template <class C>
@@ -89,9 +92,9 @@ JAX_DEVOPS_DEVICE void Forward(const PlainParams<ops::Attention>& p) {
 
   C maximum = -kInfinity, total = 0;
   const int64_t end = example.KeysEnd(query);
-  for (int64_t first = 0; first < end; first += kWaveSize) {
+  for (int64_t first = example.FirstKey(query); first < end; first += kWaveSize) {
     const int64_t key = first + LaneIndex();
-    const C score = key < end ? Score(op, example, query, key) : -kInfinity;
+    const C score = key < end ? Score(op, example, query, key).score : -kInfinity;
     const C before = maximum;
     maximum = WaveReduce(MaxNumber(score, before), [](C a, C b) { return MaxNumber(a, b); });
     const C decay = Exp(before - Shift(maximum)), weight = Exp(score - Shift(maximum));
@@ -122,8 +125,9 @@ JAX_DEVOPS_DEVICE void FindStatistics(const PlainParams<Grad>& p) {
   const T* dout = static_cast<const T*>(op.dout) + at[Grad::kOut] + query * op.out_row;
 
   C peak = -kInfinity, total = 0, weighted = 0;
-  for (int64_t key = LaneIndex(); key < example.KeysEnd(query); key += kWaveSize) {
-    const C score = Score(op, example, query, key);
+  for (int64_t key = example.FirstKey(query) + LaneIndex(); key < example.KeysEnd(query);
+       key += kWaveSize) {
+    const C score = Score(op, example, query, key).score;
     if (score == -kInfinity) continue;
     const C before = peak;
     peak = MaxNumber(score, before);
@@ -158,10 +162,12 @@ JAX_DEVOPS_DEVICE void AddExample(const PlainParams<Grad>& p, int64_t index, int
                  : nullptr;
 
   C sum = 0;
-  const int64_t end = dq ? example.KeysEnd(row) : op.queries;
-  for (int64_t first = dq ? 0 : example.FirstQuery(row, end); first < end; first += kWaveSize) {
+  const int64_t begin = dq ? example.FirstKey(row) : example.FirstQuery(row, op.queries);
+  const int64_t end = dq ? example.KeysEnd(row) : example.QueriesEnd(row, op.queries);
+  for (int64_t first = begin; first < end; first += kWaveSize) {
     const int64_t other = first + LaneIndex(), query = dq ? row : other, key = dq ? other : row;
-    const C score = other < end ? Score(op, example, query, key) : -kInfinity;
+    const auto [score, slope] =
+        other < end ? Score(op, example, query, key) : Capped<C>{-kInfinity, 1};
     C weight = 0;
     if (score != -kInfinity) {
       const auto read = [&](const void* statistic) {
@@ -176,11 +182,12 @@ JAX_DEVOPS_DEVICE void AddExample(const PlainParams<Grad>& p, int64_t index, int
     }
     if (dbias && dq && other < end) dbias[query * op.dbias_row + key] = weight;
     sum += weight;
+    if (!dv && weight != 0) weight *= slope;
     slice.template Add<true>(weight, terms + first * stride, stride, end - first);
   }
   if (dbias && dq) {
-    for (int64_t key = end + LaneIndex(); key < op.keys; key += kWaveSize) {
-      dbias[row * op.dbias_row + key] = 0;
+    for (int64_t key = LaneIndex(); key < op.keys; key += kWaveSize) {
+      if (key < begin || key >= end) dbias[row * op.dbias_row + key] = 0;
     }
   } else if (dbias) {
     sum = WaveSum(sum);

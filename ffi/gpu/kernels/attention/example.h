@@ -17,29 +17,38 @@ JAX_DEVOPS_DEVICE Index Limit(Index x, Index low, Index high) {
 // `Index` counts queries and keys. The tiled kernels save registers with 32 bits; offsets have 64.
 template <class Index>
 struct KeyLimits {
-  Index length;    // Keys from here on are never read.
-  Index diagonal;  // Query i sees the keys j <= i + diagonal.
+  Index length;     // Keys from here on are never read.
+  Index low, high;  // Query i sees the keys from i + low to i + high.
+
+  // The first key that `query` may see. It lies beyond KeysEnd if there is none.
+  JAX_DEVOPS_DEVICE Index FirstKey(Index query) const { return Max<Index>(query + low, 0); }
 
   // One past the last key that `query` may see.
   JAX_DEVOPS_DEVICE Index KeysEnd(Index query) const {
-    return Limit<Index>(query + diagonal + 1, 0, length);
+    return Limit<Index>(query + high + 1, 0, length);
   }
 
   // The first query that may see `key`, or `queries` if none does.
   JAX_DEVOPS_DEVICE Index FirstQuery(Index key, Index queries) const {
-    return key < length ? Limit<Index>(key - diagonal, 0, queries) : queries;
+    return key < length ? Limit<Index>(key - high, 0, queries) : queries;
+  }
+
+  // One past the last query that may see `key`.
+  JAX_DEVOPS_DEVICE Index QueriesEnd(Index key, Index queries) const {
+    return Limit<Index>(key - low + 1, 0, queries);
   }
 };
 
 template <class Index, class Offsets>
 JAX_DEVOPS_DEVICE KeyLimits<Index> KeyLimitsOf(const Inputs& op, const Offsets& at) {
   const Index keys = op.keys;
-  KeyLimits<Index> limits{keys, op.causal ? 0 : keys};
+  const int64_t offset = op.q_offset ? Uniform(op.q_offset[at[Inputs::kQOffset]]) : 0;
+  const auto diagonal = [&](int64_t distance) {
+    return Index(Limit(offset + distance, -op.queries, op.keys));
+  };
+  KeyLimits<Index> limits{keys, diagonal(-op.left), diagonal(op.right)};
   if (op.kv_length)
     limits.length = Limit<Index>(Uniform(op.kv_length[at[Inputs::kKvLength]]), 0, keys);
-  if (op.causal && op.q_offset) {
-    limits.diagonal = Limit<Index>(Uniform(op.q_offset[at[Inputs::kQOffset]]), -op.queries, keys);
-  }
   return limits;
 }
 
@@ -59,6 +68,23 @@ struct Example : KeyLimits<Index> {
         bias_at(at[Inputs::kBias]),
         mask_at(at[Inputs::kMask]) {}
 };
+
+template <class C>
+struct Capped {
+  C score, slope;
+};
+
+// softcap * tanh(score / softcap) and its slope, each accurate relative to its own size. With
+// u = exp(-2 |x|), tanh |x| is (1 - u) / (1 + u), and its slope 4 u / (1 + u)^2.
+template <class C>
+JAX_DEVOPS_DEVICE Capped<C> Cap(C score, C softcap) {
+  const C exponent = Abs(score) * (-2 * FastReciprocal(softcap)), u = FastExp(exponent);
+  // Both sides are computed, since a branch for each score would hold more registers.
+  const C near = Expm1Series<sizeof(C) == 4 ? 8 : 15>(exponent), far = u - 1;
+  const C inverse = FastReciprocal(1 + u);
+  const C size = (exponent > C(-0.5) ? near : far) * inverse * softcap;
+  return {__builtin_elementwise_copysign(size, score), 4 * u * inverse * inverse};
+}
 
 // Scores are shifted by their maximum, but -inf less -inf would make an empty row NaN.
 template <class C>

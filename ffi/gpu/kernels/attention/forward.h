@@ -25,8 +25,9 @@ struct Forward {
     Unrolled<kRows>([&](int r) { maximum[r] = -__FLT_MAX__; });
     if (begin >= end) return;
 
-    // Every row sees the keys before `all_see`.
-    const int all_see = example.KeysEnd(rows.Query(0));
+    // Every row sees the keys in this range.
+    const int plain_from = example.FirstKey(rows.Query(rows.count - 1));
+    const int plain_to = op.bias || op.mask ? 0 : example.KeysEnd(rows.Query(0));
 
     OwnedRows<T, B, 0> q;
     q.Load([&](int row) { return example.q + rows.Q(row); }, rows.count, k.features, aligned);
@@ -40,9 +41,13 @@ struct Forward {
       pipeline.Request(1, first);
       Scores<T, B> scores = Score(q, keys, k.features);
 
-      if (scaling.scales_first)
+      if (scaling.scales_first) {
         scores.ForEach([&](float& score, int, int) { score *= scaling.first; });
-      if (op.bias || op.mask || key + wave_tile.kStreamed > all_see) {
+        if (scaling.softcap > 0)
+          scores.ForEach(
+              [&](float& score, int, int) { score = Cap(score, scaling.softcap).score; });
+      }
+      if (key < plain_from || key + wave_tile.kStreamed > plain_to) {
         ApplyTerms(scores, [&](int r, int offset) {
           // Rows beyond the last repeat it, so that their addresses are valid.
           const int row = Min(RowInBlock<T, B>(r, first), rows.count - 1), column = key + offset;
@@ -52,7 +57,7 @@ struct Forward {
           };
           return RowTerms{line(op.bias, example.bias_at + rows.Bias(row), op.bias_column),
                           line(op.mask, example.mask_at + rows.Mask(row), op.mask_column),
-                          op.bias_dtype == Dtype::kF32, 0,
+                          op.bias_dtype == Dtype::kF32, example.FirstKey(rows.Query(row)) - column,
                           example.KeysEnd(rows.Query(row)) - column};
         });
       }

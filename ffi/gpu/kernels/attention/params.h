@@ -17,12 +17,13 @@ struct Schedule {
   WideDivisor last_section;  // Its examples.
 };
 
-// Without a bias, a positive scale keeps the order of the scores, so it can wait until the exponent
-// at no cost.
+// Without a bias or a softcap, a positive scale keeps the order of the scores, so it can wait until
+// the exponent at no cost.
 struct Scaling {
   bool scales_first;
   float first, unit;  // What scores are multiplied by at once, and what is left.
   float to_power;     // `unit` times log2(e).
+  float softcap;
 };
 
 struct ForwardParams {
@@ -82,7 +83,8 @@ constexpr Result DbiasWriter(const ops::AttentionGrad& op) {
 struct BackwardParams {
   Grid grid;
   ops::AttentionGrad op;
-  float scale;
+  float scale, softcap;
+  bool takes_slopes;  // Whether ds passes through the softcap. It then cannot serve as dbias.
   Result dbias_writer;
   // The first blocks own keys: for each group of examples, `dk_tiles` of dk and then those of dv.
   int64_t key_blocks;
