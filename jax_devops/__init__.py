@@ -15,7 +15,7 @@ from jax_devops.ops.round import round
 from jax_devops.ops.cross import cross
 from jax_devops.ops.concat import concat
 from jax_devops.ops.batch_norm import batch_norm
-from jax_devops.ops.rms_norm import rms_norm
+from jax_devops.ops.norm import layer_norm, rms_norm, group_norm
 from jax_devops.ops.gemm import gemm
 from jax_devops.ops.conv import conv
 from jax_devops.ops.conv_transpose import conv_transpose
@@ -46,7 +46,9 @@ __all__ = [
     "cross",
     "export_checks",
     "gemm",
+    "group_norm",
     "im2col",
+    "layer_norm",
     "leaky_relu",
     "max_pool",
     "nn",

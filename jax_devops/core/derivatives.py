@@ -9,12 +9,13 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.interpreters import ad
+from jax.interpreters import ad, partial_eval
 
 from jax_devops.core.arrays import shared_over, standard_promotion, sum_axes
 from jax_devops.core.dtypes import compute_dtype, widen
@@ -189,3 +190,18 @@ def transpose(op: Op) -> Callable[[Rule], Rule]:
         return rule
 
     return register
+
+
+def drop_unused_results(op: Op) -> None:
+    """For an op whose parameter `wanted` names its results: under jit, only those used are kept."""
+
+    def rule(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+        eqn = rest[-1]  # Later releases of JAX pass the live operands before it.
+        if not any(used):
+            return [False] * len(eqn.invars), None
+        params = {**eqn.params, "wanted": tuple(compress(eqn.params["wanted"], used))}
+        return [True] * len(eqn.invars), eqn.replace(
+            params=params, outvars=list(compress(eqn.outvars, used))
+        )
+
+    partial_eval.dce_rules.update(dict.fromkeys(op.primitives, rule))

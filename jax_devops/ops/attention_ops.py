@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
 from typing import Any
 
 import jax
 from jax import Array
-from jax.interpreters import partial_eval
 
 from jax_devops.backend.base import XLA
 from jax_devops.backend.choice import Choice
@@ -231,14 +229,4 @@ def _grad_transpose(
     return [*[None] * len(inputs), dout]
 
 
-def _drop_unused_gradients(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
-    eqn = rest[-1]  # Later releases of JAX pass the live operands before it.
-    if not any(used):
-        return [False] * len(eqn.invars), None
-    params = {**eqn.params, "wanted": tuple(compress(eqn.params["wanted"], used))}
-    return [True] * len(eqn.invars), eqn.replace(
-        params=params, outvars=list(compress(eqn.outvars, used))
-    )
-
-
-partial_eval.dce_rules.update(dict.fromkeys(grad_op.primitives, _drop_unused_gradients))
+derivatives.drop_unused_results(grad_op)

@@ -12,7 +12,7 @@ import jax_devops as jd
 from jax_devops import ops
 from jax_devops.backend.targets import HANDLERS, target_name
 from jax_devops.core.op import Op
-from jax_devops.ops import attention_ops, border, cast, conv_ops, gemm, im2col, pooling
+from jax_devops.ops import attention_ops, border, cast, conv_ops, gemm, im2col, norm_ops, pooling
 from jax_devops.ops.attention_plain import OPTIONAL, Form
 from jax_devops.ops.conv_geometry import Geometry, split_weights
 from jax_devops.ops.epilogue import ACTIVATIONS
@@ -103,6 +103,19 @@ def _gemm(xs, results, a):
     return gemm.gemm_op.plain(*xs, summed=(), **params)
 
 
+def _norm_form(a, **implied):
+    a = {"centered": True, "spatial_rank": 0, "groups": 1, "activation": 0, **a, **implied}
+    vectors = tuple(name for name in norm_ops.VECTORS if a.get(f"has_{name}"))
+    rest = a["centered"], a["spatial_rank"], a["groups"], ACTIVATIONS[a["activation"]]
+    return norm_ops.Form(a["axis"], a["epsilon"], vectors, *rest)
+
+
+def _norm_grad(xs, results, a):
+    wanted = [name for name in ("x", *norm_ops.VECTORS) if a[f"has_d{name}"]]
+    rank = xs[0].ndim - results[-1].ndim + 1
+    return norm_ops.grad_op.plain(*xs, form=_norm_form(a), wanted=wanted, rank=rank)
+
+
 def _columns(op, image):
     return lambda xs, ys, a: op.plain(
         *xs, image=image(xs, ys).shape[-2:], kernel_size=a["kernel_size"], window=_window(a)
@@ -139,6 +152,12 @@ MEANINGS = {
     },
     "round": lambda xs, ys, a: [jd.round(*xs, a["decimals"], backend="xla")],
     "cast": lambda xs, ys, a: cast.cast_op.plain(*xs, dtype=ys[0].dtype),
+    "layer_norm": lambda xs, ys, a: norm_ops.layer_norm_op.plain(*xs, form=_norm_form(a)),
+    "group_norm": lambda xs, ys, a: norm_ops.group_norm_op.plain(*xs, form=_norm_form(a)),
+    "rms_norm": lambda xs, ys, a: norm_ops.rms_norm_op.plain(
+        *xs, form=_norm_form(a, centered=False, has_scale=len(xs) > 1)
+    ),
+    "norm_grad": _norm_grad,
     "gemm": _gemm,
     "conv": lambda xs, ys, a: conv_ops.conv_op.plain(
         *xs,

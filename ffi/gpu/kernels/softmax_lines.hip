@@ -3,29 +3,11 @@
 // The threads of a line take turns at its items: 16-byte packs of a row, or else single elements.
 // A thread's first items stay in its registers and the next ones in shared memory, so only what
 // fits in neither is read a second time to be scaled.
+#include "gpu/device/block.h"
 #include "gpu/kernels/softmax.h"
 #include "gpu/kernels/softmax_sums.h"
 
 namespace jax_devops::gpu {
-
-// Combines a value over the threads of a line. `scratch` has a place for each thread of the block.
-template <class C, class Combine>
-JAX_DEVOPS_DEVICE C ReduceLine(const LineParams& p, C value, Combine combine, C* scratch) {
-  const int columns = 1 << p.column_bits, span = columns << p.lane_bits;
-#pragma nounroll
-  for (int mask = columns; mask < Min(span, kWaveSize); mask *= 2) {
-    value = combine(value, ShuffleXor(value, mask));
-  }
-  const int step = Max(columns, kWaveSize);
-  if (span <= step) return value;
-  scratch[ThreadIndex()] = value;
-  Barrier();
-  scratch += ThreadIndex() & (~(span - 1) | (columns - 1));
-  value = scratch[0];
-#pragma nounroll
-  for (int wave = step; wave < span; wave += step) value = combine(value, scratch[wave]);
-  return value;
-}
 
 // One thread's part of a line, in items of N elements.
 template <class Sum, class T, int N>
@@ -79,7 +61,9 @@ class Line {
 
     const Sum own = sum;
     sum.Share([&](C value, auto combine, int turn) {
-      return ReduceLine(p_, value, combine, DynamicShared<C>() + turn * p_.threads);
+      const int columns = 1 << p_.column_bits;
+      return BlockReduce(value, combine, columns, columns << p_.lane_bits,
+                         DynamicShared<C>() + turn * p_.threads);
     });
     if (p_.pass == LinePass::kSumSegments) {
       if (ThreadIndex() >> p_.column_bits == 0) SegmentSum(0) = sum;

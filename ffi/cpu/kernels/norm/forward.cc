@@ -1,0 +1,40 @@
+// layer_norm, rms_norm and group_norm: a tile is measured, and then written while it is in cache.
+#include "cpu/kernels/norm/tiling.h"
+#include "cpu/kernels/simd/activation.h"
+
+namespace jax_devops::cpu::JAX_DEVOPS_ISA {
+namespace norms {
+namespace {
+
+template <class Tile>
+void Normalize(const Tile& tile) {
+  using V = typename Tile::V;
+  const auto write = [&]<ops::Activation kActivation>() {
+    tile.Write([x = tile.x](const Point<V>& p, int64_t at, int64_t lanes) JAX_DEVOPS_INLINED {
+      return Activate<kActivation>(p.Affine(p.Normal(Load(x + at, lanes))));
+    });
+  };
+  tile.Measure();
+  if constexpr (Tile::kGrouped) {
+    WithActivation(tile.op.activation, write);
+  } else {
+    write.template operator()<ops::Activation::kNone>();
+  }
+}
+
+void Forward(const ops::Norm& op, const Pool& pool) {
+  const int passes = op.activation == ops::Activation::kNone ? 2 : 4;
+  WithTiling(op, 1, [&](const auto& tiling) {
+    tiling.ForEachTile(pool, tiling.tiles(), passes,
+                       [](const auto& tile, int64_t, int64_t, int64_t) { Normalize(tile); });
+  });
+}
+
+}  // namespace
+}  // namespace norms
+
+void Run(const ops::LayerNorm& op, const Pool& pool) { norms::Forward(op, pool); }
+void Run(const ops::RmsNorm& op, const Pool& pool) { norms::Forward(op, pool); }
+void Run(const ops::GroupNorm& op, const Pool& pool) { norms::Forward(op, pool); }
+
+}  // namespace jax_devops::cpu::JAX_DEVOPS_ISA
