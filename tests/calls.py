@@ -1,6 +1,7 @@
 """Samples as functions of their arrays, for tests of whole-program behaviour."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -67,6 +68,11 @@ def _batched(op):
 
 
 CALLS = [_batched(op) for op in REGISTRY.values()]
+# A smooth activation under differentiation has targets that no op's sample reaches.
+FOR_EVERY_TARGET = [
+    *CALLS,
+    program_of("activate", functools.partial(jd.gemm, activation="gelu"), [(BATCH, 6), (6, 5)]),
+]
 
 
 def calls_on(backend):

@@ -182,11 +182,14 @@ void Run(const ops::BatchNorm& host) {
 
 void Run(const ops::Gemm& host) {
   ops::Gemm op = host;
-  const int64_t c_span = MatrixExtent(op.m, op.n, op.c_strides.row, op.c_strides.column);
+  const auto span = [&](ops::MatrixStrides by) {
+    return MatrixExtent(op.m, op.n, by.row, by.column);
+  };
   Stage stage;
   stage.In(op.a, op.dtype, Extent(op.batch, op.kA, op.m * op.k));
-  stage.In(op.b, op.dtype, Extent(op.batch, op.kB, op.k * op.n));
-  stage.In(op.c, op.dtype, Extent(op.batch, op.kC, c_span));
+  stage.In(op.b, op.b_dtype, Extent(op.batch, op.kB, op.k * op.n));
+  stage.In(op.c, op.dtype, Extent(op.batch, op.kC, span(op.c_strides)));
+  stage.In(op.residual, op.dtype, Extent(op.batch, op.kResidual, span(op.residual_strides)));
   stage.Out(op.out, op.dtype, Extent(op.batch, op.kOut, op.m * op.n));
   stage.Run(host, op);
 }

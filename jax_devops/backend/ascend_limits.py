@@ -87,7 +87,11 @@ def _gemm(call: KernelCall, chip: str) -> str | None:
     given = call.attributes
     has_c = given["has_c"] and float(given["beta"]) != 0
     return _rounds_early(
-        chip, alpha=float(given["alpha"]) != 1, c=has_c, gelu=given["activation"] == _GELU
+        chip,
+        alpha=float(given["alpha"]) != 1,
+        c=has_c,
+        residual=given.get("has_residual", False),
+        gelu=given["activation"] == _GELU,
     )
 
 

@@ -10,8 +10,8 @@ from jax_devops.core.samples import Sample
 
 _OPS = REGISTRY.values()
 
-SMALL = [case.using(dtype=d) for op in _OPS for case in op.small for d in op.dtypes.names]
-LARGE = [case.using(dtype=d) for op in _OPS for case in op.large for d in FLOATS.names]
+SMALL = [x.using(dtype=d) for op in _OPS for x in op.small for d in x.only or op.dtypes.names]
+LARGE = [x.using(dtype=d) for op in _OPS for x in op.large for d in x.only or FLOATS.names]
 
 # The CPU's headline figure is the geometric mean of the first so many rows of these ops. A new op
 # or row does not join them, so that releases can be compared.

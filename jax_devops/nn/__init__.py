@@ -6,5 +6,6 @@ a fully masked row of attention gives 0.
 
 from jax_devops.nn._attention import dot_product_attention, flax_attention
 from jax_devops.nn._conv import conv_general_dilated
+from jax_devops.nn._dot import dot_general
 
-__all__ = ["conv_general_dilated", "dot_product_attention", "flax_attention"]
+__all__ = ["conv_general_dilated", "dot_general", "dot_product_attention", "flax_attention"]

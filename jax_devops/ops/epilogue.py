@@ -1,7 +1,8 @@
-"""The activation that gemm and conv apply before they store a result."""
+"""The activation that gemm and conv apply before they store a result, and its derivatives."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
@@ -10,10 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_devops.backend.base import XLA
 from jax_devops.core import derivatives
 from jax_devops.core.derivatives import Tangent
 from jax_devops.core.dtypes import widen
+from jax_devops.core.lowering import Launch
 from jax_devops.core.op import Op
+from jax_devops.core.signature import Signature, batch_labels
 
 Activation = Literal["relu", "gelu", "silu", "gelu_exact"]
 # The index of each is its value in the FFI attribute.
@@ -37,6 +41,52 @@ def activate(z: Array, activation: str | None) -> Array:
     return z * _GATES[activation](jnp.clip(z, -_FLAT_BEYOND, _FLAT_BEYOND))
 
 
+def slope(z: Array, activation: str | None) -> Array:
+    """The derivative of `activate`."""
+    if activation == "relu":
+        return (z > 0).astype(z.dtype)
+    near = jnp.clip(z, -_FLAT_BEYOND, _FLAT_BEYOND)
+    return jax.jvp(lambda z: activate(z, activation), (near,), (jnp.ones_like(near),))[1]
+
+
+def _signature(z: Any, *dy: Any, **_: Any) -> Signature:
+    labels = batch_labels(z.ndim)
+    return Signature([labels] * (1 + len(dy)), [labels], [z.dtype])
+
+
+def _activate(z: Array, *, activation: str) -> Array:
+    """-inf counts as a finite sum that overflowed 16 bits, and gives 0."""
+    return activate(jnp.maximum(widen(z), -_FLAT_BEYOND), activation)
+
+
+def _activate_grad(z: Array, dy: Array, *, activation: str) -> Array:
+    if activation == "relu":
+        return jnp.where(z > 0, dy, 0)
+    return widen(dy) * slope(widen(z), activation)
+
+
+def _launch(launch: Launch, *operands: Array, activation: str) -> Array:
+    return launch(*jnp.broadcast_arrays(*operands), activation=ACTIVATIONS.index(activation))
+
+
+# As primitives, these leave the reverse pass nothing to save but `z` in its own dtype.
+activate_op = Op("activate", _signature, _activate, _launch)
+activate_grad_op = Op("activate_grad", _signature, _activate_grad, _launch)
+derivatives.plain_jvp(activate_grad_op)
+
+
+@derivatives.jvp(activate_op)
+def _activate_jvp(
+    operands: Sequence[Array], _y: Array, dz: Sequence[Array], **params: Any
+) -> Array:
+    return activate_grad_op(*operands, *dz, **params)
+
+
+@derivatives.transpose(activate_grad_op)
+def _activate_grad_transpose(ct: Array, z: Array, _dy: Any, **params: Any) -> list[Tangent]:
+    return [None, activate_grad_op(z, ct, **params)]
+
+
 def define_jvp(op: Op, before_activation: Callable[..., Tangent]) -> None:
     """Adds the activation's derivative to `before_activation(operands, tangents, **params)`."""
 
@@ -48,15 +98,20 @@ def define_jvp(op: Op, before_activation: Callable[..., Tangent]) -> None:
         activation: str | None,
         **params: Any,
     ) -> tuple[Array, Tangent]:
-        dz = before_activation(operands, tangents, **derivatives.for_siblings(params))
-        if activation in _GATES and dz is not None:
-            # Its slope does not follow from its result, so it is left out of the kernel.
+        siblings = derivatives.for_siblings(params)
+        dz = before_activation(operands, tangents, **siblings)
+        if activation is None or dz is None:
+            return op(*operands, activation=activation, **params), dz
+        backend = siblings["backend"]
+        if activation == "relu":
+            # Its result tells its slope, and XLA fuses the choice with its neighbours.
+            y = z = op(*operands, activation=activation, **params)
+            backend = dataclasses.replace(backend, named=XLA)
+        else:
             z = op(*operands, activation=None, **params)
-            near = jnp.clip(widen(z), -_FLAT_BEYOND, _FLAT_BEYOND)
-            y, slope = jax.jvp(lambda x: activate(x, activation), (near,), (jnp.ones_like(near),))
-            return jnp.where(z > _FLAT_BEYOND, z, y.astype(z.dtype)), widen(dz) * slope
-        y = op(*operands, activation=activation, **params)
-        return y, jnp.where(y > 0, widen(dz), 0) if activation and dz is not None else dz
+            y = activate_op(z, activation=activation, backend=backend)
+        dz = derivatives.conform(dz, jax.typeof(z))
+        return y, activate_grad_op(z, dz, activation=activation, backend=backend)
 
 
 def require_linear(op: str, activation: str | None) -> None:

@@ -37,7 +37,7 @@ def _as_stored(call):
     return calls.program_of(call.name, function, call.shapes) if function else call
 
 
-CALLS = [_as_stored(call) for call in calls.CALLS]
+CALLS = [_as_stored(call) for call in calls.FOR_EVERY_TARGET]
 
 
 def targets_in(exported):

@@ -62,6 +62,27 @@ def test_every_path(name, dtype):
     products.assert_matches(dtype, run, operands, expected, products.on_each_isa_and_plan)
 
 
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(50, 1027, 70), (33, 35, 203), (1, 1101, 131), (9, 515, 75), (70, 67, 2)]
+)
+def test_narrow_weights_and_a_residual(m, k, n):
+    """a has all the bits of float32, which no path may drop."""
+    a = np.random.default_rng(0).standard_normal((m, k), np.float32).astype(np.float64)
+    b, residual = products.exact_normal(1, (k, n)), products.exact_normal(2, (m, n))
+
+    def run(a, b, residual):
+        return [
+            on_cpu(a, (b.T if trans_b else b).astype(dtype), trans_b=trans_b, residual=residual)
+            for dtype in ("bfloat16", "float16")
+            for trans_b in (False, True)
+        ]
+
+    expected = [a @ b + residual] * 4
+    products.assert_matches(
+        "float32", run, [a, b, residual], expected, products.on_each_isa_and_plan
+    )
+
+
 @products.each_dtype
 @pytest.mark.parametrize(
     ("batch", "m", "k", "n"), [(3000, 3, 4, 5), (3, 2, 2100, 33), (5, 9, 40, 1)]

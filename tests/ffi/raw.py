@@ -15,10 +15,10 @@ from jax_devops.core.op import Op
 from jax_devops.ops import attention_ops, border, cast, conv_ops, gemm, im2col, norm_ops, pooling
 from jax_devops.ops.attention_plain import OPTIONAL, Form
 from jax_devops.ops.conv_geometry import Geometry, split_weights
-from jax_devops.ops.epilogue import ACTIVATIONS
+from jax_devops.ops.epilogue import ACTIVATIONS, activate_grad_op, activate_op
 from jax_devops.ops.window import Window, split_image
 from tests import cann
-from tests.calls import CALLS
+from tests.calls import FOR_EVERY_TARGET
 from tests.plans import kernel_calls
 
 KERNEL_BACKENDS = ("cpu", "hip", "ascend")
@@ -28,7 +28,7 @@ KERNEL_BACKENDS = ("cpu", "hip", "ascend")
 def valid_calls():
     """A KernelCall for each op that has a target, as the Python layer makes it."""
     seen = {}
-    for program in CALLS:
+    for program in FOR_EVERY_TARGET:
         backend = next(filter(program.runs_on, KERNEL_BACKENDS))
         with cann.activate("Ascend910B"), jd.use_backend(backend), jax.enable_x64(False):
             for function in (program.with_gradients, program.function):
@@ -98,7 +98,7 @@ def _border_align_grad(xs, results, a):
 
 
 def _gemm(xs, results, a):
-    params = {**a, "activation": ACTIVATIONS[a["activation"]]}
+    params = {"has_residual": False, **a, "activation": ACTIVATIONS[a["activation"]]}
     del params["has_c"]
     return gemm.gemm_op.plain(*xs, summed=(), **params)
 
@@ -114,6 +114,10 @@ def _norm_grad(xs, results, a):
     wanted = [name for name in ("x", *norm_ops.VECTORS) if a[f"has_d{name}"]]
     rank = xs[0].ndim - results[-1].ndim + 1
     return norm_ops.grad_op.plain(*xs, form=_norm_form(a), wanted=wanted, rank=rank)
+
+
+def _activation(op):
+    return lambda xs, ys, a: op.plain(*xs, activation=ACTIVATIONS[a["activation"]])
 
 
 def _columns(op, image):
@@ -159,6 +163,8 @@ MEANINGS = {
     ),
     "norm_grad": _norm_grad,
     "gemm": _gemm,
+    "activate": _activation(activate_op),
+    "activate_grad": _activation(activate_grad_op),
     "conv": lambda xs, ys, a: conv_ops.conv_op.plain(
         *xs,
         geometry=_geometry(a, *xs[:2]),

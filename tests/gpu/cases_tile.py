@@ -9,17 +9,17 @@ from tests.gpu.case import normal, sample
 TILED = ["float16", "bfloat16", "float32"]
 
 
-def gemm(name, dtype, m, n, k, transposes="nn", c=None, batch=(), **options):
+def gemm(name, dtype, m, n, k, transposes="nn", c=None, batch=(), b_dtype=None, **options):
     trans_a, trans_b = (letter == "t" for letter in transposes)
     a = normal((*batch, k, m) if trans_a else (*batch, m, k), dtype)
-    b = normal((*batch, n, k) if trans_b else (*batch, k, n), dtype, max(k, 1) ** -0.5)
+    b = normal((*batch, n, k) if trans_b else (*batch, k, n), b_dtype or dtype, max(k, 1) ** -0.5)
     c = None if c is None else normal(c, dtype)
 
     def on_the_tile(*args, **kwargs):
         with use_plan(name):  # Advice: most names are no plan's.
             return jd.gemm(*args, **kwargs)
 
-    label = f"gemm-{name}-{transposes}-{dtype}"
+    label = f"gemm-{name}-{transposes}-{dtype}" + (f"-by-{b_dtype}" if b_dtype else "")
     return sample(label, on_the_tile, a, b, c, trans_a=trans_a, trans_b=trans_b, **options)
 
 
@@ -62,6 +62,23 @@ CASES = [
     gemm("split", "bfloat16", 24, 5, 2051, "tt", batch=(2,)),
     gemm("split", "float32", 3, 7, 777, "nt", c=(3, 1), alpha=0.5),
     gemm("split", "float64", 3, 7, 300),
+    gemm("split", "float32", 3, 24, 777, b_dtype="bfloat16", residual=normal((3, 24), "float32")),
+    *(
+        gemm(tile + way, "float32", 136, 144, 104, transposes, b_dtype=b_dtype)
+        for tile in ("large", "small", "skinny")
+        for way in ("", "_transposed")
+        for transposes, b_dtype in (("nn", "bfloat16"), ("tt", "float16"))
+    ),
+    gemm("unaligned", "float32", 67, 131, 37, "nt", b_dtype="bfloat16", grad=True),
+    gemm("repacked", "float32", 129, 131, 133, "nt", b_dtype="float16"),
+    gemm("residual", "bfloat16", 136, 24, 8, c=(24,), residual=normal((136, 1), "bfloat16")),
+    gemm("residual", "float16", 24, 136, 8, batch=(2,), residual=normal((24, 136), "float16")),
+    *(
+        gemm(activation, dtype, 67, 69, 8, activation=activation, grad=True)
+        for dtype, activation in zip(
+            [*TILED, "float64"], ["gelu", "silu", *["gelu_exact"] * 2], strict=True
+        )
+    ),
     conv("large", "float16", "NHWC", (2, 16, 15, 16), 248, (3, 2), fused=True),
     conv("large", "bfloat16", "NCHW", (2, 16, 15, 16), 248, (2, 3), fused=True),
     conv("large", "float32", "NHWC", (4, 8, 15, 16), 124, (3, 3), padding=1),

@@ -58,13 +58,13 @@ def _memory_bound(dtype):
     yield workload("im2col", (1, 8, 56, 56), 3, padding=1, streams=False)
 
 
-def _gemm(dtype, m, n, k, transposes="nn", dense=False):
+def _gemm(dtype, m, n, k, transposes="nn", dense=False, b_dtype=None):
     trans_a, trans_b = (letter == "t" for letter in transposes)
     a, b = (
         normal((k, m) if trans_a else (m, k), dtype),
-        normal((n, k) if trans_b else (k, n), dtype),
+        normal((n, k) if trans_b else (k, n), b_dtype or dtype),
     )
-    name = _label("gemm", dtype, (m, n, k), transposes)
+    name = _label("gemm", dtype, (m, n, k), transposes) + (f" by {b_dtype}" if b_dtype else "")
     case = sample(name, jd.gemm, a, b, trans_a=trans_a, trans_b=trans_b)
     return Workload(case, dtype, 2 * m * n * k, dense=dense)
 
@@ -106,5 +106,7 @@ PRODUCTS = [
     *_products("bfloat16"),
     *_products("float32"),
     _gemm("float16", 512, 512, 1024, "nt", dense=True),
+    _gemm("float32", 256, 256, 128, b_dtype="bfloat16"),
+    _gemm("float32", 16, 512, 512, "nt", b_dtype="float16"),
     _attention("float16", 256, 256, 64),
 ]

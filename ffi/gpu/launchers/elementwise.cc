@@ -1,5 +1,6 @@
 #include "gpu/kernels/elementwise.h"
 
+#include "gpu/kernels/activate.h"
 #include "gpu/launch.h"
 #include "gpu/runtime/device.h"
 
@@ -32,6 +33,11 @@ void Copy(const Stream& stream, const ops::Elementwise& op) {
   LaunchPacked(stream, {"elementwise", "copy"}, bytes, PackSize(bytes), Elements{});
 }
 
+void Apply(const Stream& stream, const ops::Activate& op, const void* dy) {
+  LaunchPacked(stream, {"activate", "activate_" + Suffix(op.dtype)}, op,
+               Alignment({dy}) == 16 ? PackSize(op) : 0, ActivateParams{{}, dy, op.activation});
+}
+
 // The type that a cast kernel holds values of this one in.
 Dtype Widened(Dtype dtype) {
   if (IsFloat(dtype)) return ComputeType(dtype);
@@ -53,6 +59,10 @@ void Run(const ops::LeakyRelu& op, const Stream& stream) {
 void Run(const ops::Celu& op, const Stream& stream) {
   Map(stream, "celu_", op, AlphaParams{{}, op.alpha, 1 / op.alpha});
 }
+
+void Run(const ops::Activate& op, const Stream& stream) { Apply(stream, op, nullptr); }
+
+void Run(const ops::ActivateGrad& op, const Stream& stream) { Apply(stream, op, op.dy); }
 
 void Run(const ops::Round& op, const Stream& stream) {
   if (IsFloat(op.dtype)) return Map(stream, "round_", op, RoundParams{{}, op.power, op.decimals});

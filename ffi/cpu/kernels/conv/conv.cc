@@ -26,7 +26,7 @@ void ConvolvePointwise(const Convolution& conv, const Pool& pool) {
       conv.residual.image == image * y.addend.row) {
     return RunProducts({x, w, y, conv.pixels(), conv.filters, conv.channels}, {}, pool, {});
   }
-  const Batch<4> images{
+  const Batch<5> images{
       1, conv.images, {conv.images}, {{0}, {conv.x.image}, {conv.residual.image}, {conv.y.image}}};
   RunProducts({w.Transposed(), x.Transposed(), y.Transposed(), conv.filters, image, conv.channels},
               images, pool, {});

@@ -115,7 +115,7 @@ Partition MakePartition(const Product& p, Plan plan, int64_t examples, const Poo
 }
 
 template <class F>
-void RunAs(const Product& given, const Batch<4>& batch, const Pool& pool, const Planner& planner) {
+void RunAs(const Product& given, const Batch<5>& batch, const Pool& pool, const Planner& planner) {
   constexpr double kTaskNanoseconds = 50;  // The fixed cost, which tiny products consist of.
   const Plan plan = given.k == 0 ? Plan{kPacked} : ChoosePlan<F>(given, batch.count, planner);
   if (planner.dry_run) return;
@@ -128,6 +128,7 @@ void RunAs(const Product& given, const Batch<4>& batch, const Pool& pool, const 
     p.b.start = p.b.start + offsets[transposed ? Gemm::kA : Gemm::kB];
     p.output.addend.start = p.output.addend.start + offsets[Gemm::kC];
     p.output.out.start = p.output.out.start + offsets[Gemm::kOut];
+    p.output.bias.start = p.output.bias.start + offsets[Gemm::kResidual];
     return p;
   };
   const Partition parts = MakePartition<F>(whole, plan, batch.count, pool);
@@ -165,7 +166,7 @@ void RunAs(const Product& given, const Batch<4>& batch, const Pool& pool, const 
 
 }  // namespace
 
-void RunProducts(const Product& first, const Batch<4>& batch, const Pool& pool,
+void RunProducts(const Product& first, const Batch<5>& batch, const Pool& pool,
                  const Planner& planner) {
   // Either stride serves along an axis of size 1, and 1 opens more paths.
   Product p = first;
@@ -180,11 +181,15 @@ void Run(const ops::Gemm& op, const Pool& pool, const Planner& planner) {
   const auto matrix = [&](const void* data, ops::MatrixStrides strides) {
     return products::Matrix{{data, op.dtype}, strides.row, strides.column};
   };
-  const products::Output output{
-      matrix(op.out, {op.n, 1}), {}, matrix(op.c, op.c_strides), op.alpha, op.beta, op.activation};
-  products::RunProducts(
-      {matrix(op.a, op.a_strides), matrix(op.b, op.b_strides), output, op.m, op.n, op.k}, op.batch,
-      pool, planner);
+  const products::Matrix b{{op.b, op.b_dtype}, op.b_strides.row, op.b_strides.column};
+  const products::Output output{.out = matrix(op.out, {op.n, 1}),
+                                .bias = matrix(op.residual, op.residual_strides),
+                                .addend = matrix(op.c, op.c_strides),
+                                .alpha = op.alpha,
+                                .beta = op.beta,
+                                .activation = op.activation};
+  products::RunProducts({matrix(op.a, op.a_strides), b, output, op.m, op.n, op.k}, op.batch, pool,
+                        planner);
 }
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA

@@ -23,9 +23,10 @@ void PackedProduct(const Product& product) {
   for (int64_t block = 0; block < depths.count; ++block) {
     const int64_t first = depths.Begin(block), depth = depths.Size(block);
     Panels<F> right{scratch.data(), depth, n};
-    if (HidesPacking(strips.size, b.start.dtype)) right.unpacked.rows = sources;
+    if (HidesPacking(strips.size, a.start.dtype)) right.unpacked.rows = sources;
     right.Pack(b.From(first, 0), 0, depth);
-    if (UsesPairs(b.start.dtype)) right.Pair(1);
+    // By the type of a, since b is never wider.
+    if (UsesPairs(a.start.dtype)) right.Pair(1);
     // After the last block, this thread is likely to take the columns to the right.
     const Matrix next_block = block + 1 < depths.count ? b.From(first + depth, 0) : b.From(0, n);
     for (int64_t strip = 0; strip < strips.count; ++strip) {

@@ -7,15 +7,15 @@
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
 
-// [m, k] @ [k, n]. Each operand has a stride of 1.
+// [m, k] @ [k, n]. Each operand has a stride of 1. b may have 16 bits beside an a of float32.
 struct Product {
   Matrix a, b;
   Output output;
   int64_t m, n, k;
 };
 
-// Runs a batch of products, whose strides are those of a, b, the addend and the result.
-void RunProducts(const Product& first, const Batch<4>& batch, const Pool& pool,
+// Runs a batch of products, whose strides are those of a, b, the addend, the result and the bias.
+void RunProducts(const Product& first, const Batch<5>& batch, const Pool& pool,
                  const Planner& planner);
 
 // The three ways in which one thread computes a product with k > 0.

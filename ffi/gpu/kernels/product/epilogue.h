@@ -10,16 +10,32 @@ namespace jax_devops::gpu::product {
 
 inline constexpr int64_t kPaddingRow = -1;
 
-JAX_DEVOPS_DEVICE int64_t RowOffset(const Output& out, int64_t row) {
-  if (out.linear_rows) return row * out.row_steps.last;
+// Where a row starts in the result, or kPaddingRow, and in the residual.
+struct RowOffsets {
+  int64_t out, residual;
+};
+
+JAX_DEVOPS_DEVICE RowOffsets FindRow(const Output& out, int64_t row) {
+  if (out.linear_rows) return {row * out.row_steps.last, row * out.residual_steps.last};
   const Digits<int64_t> digits = Split(row, out.row_radix);
-  return digits.last < out.last_limit ? digits.Dot(out.row_steps) : kPaddingRow;
+  return {digits.last < out.last_limit ? digits.Dot(out.row_steps) : kPaddingRow,
+          digits.Dot(out.residual_steps)};
 }
 
 template <class T, int N>
 JAX_DEVOPS_DEVICE void AddScaled(Pack<Compute<T>, N>& values, Compute<T> scale, Pack<T, N> addend) {
 #pragma unroll
   for (int i = 0; i < N; ++i) values[i] = Fma<Compute<T>>(scale, addend[i], values[i]);
+}
+
+// For an addend whose elements lie `stride` apart, which is 0 or 1 unless N is 1.
+template <class T, int N>
+JAX_DEVOPS_DEVICE void AddScaled(Pack<Compute<T>, N>& values, Compute<T> scale, const T* addend,
+                                 int64_t stride) {
+  if (N == 1 || stride != 0) return AddScaled(values, scale, LoadPack<N>(addend));
+  const Compute<T> shared = *addend;
+#pragma unroll
+  for (auto& value : values.of) value = Fma(scale, shared, value);
 }
 
 template <class T, int N>
@@ -35,27 +51,23 @@ JAX_DEVOPS_DEVICE void ActivateAndStore(T* to, Pack<Compute<T>, N> values,
 // Writes N results that are neighbours along the output's fastest axis.
 template <class T, int N>
 JAX_DEVOPS_DEVICE void Emit(const Output& out, const LoopNest<Product::kArrays>::Offsets& example,
-                            int64_t row, int64_t row_offset, int64_t column,
+                            int64_t row, RowOffsets starts, int64_t column,
                             Pack<Compute<T>, N> values) {
-  if (row_offset == kPaddingRow) return;
+  if (starts.out == kPaddingRow) return;
 #pragma unroll
   for (auto& value : values.of) value *= Compute<T>(out.alpha);
   if (out.c) {
     const T* c = static_cast<const T*>(out.c) + example[Product::kC] + row * out.c_row +
                  column * out.c_column;
-    if (N == 1 || (out.rows_fastest ? out.c_row : out.c_column) != 0) {
-      AddScaled(values, Compute<T>(out.beta), LoadPack<N>(c));
-    } else {
-      const Compute<T> shared = *c;
-#pragma unroll
-      for (auto& value : values.of) value = Fma(Compute<T>(out.beta), shared, value);
-    }
+    AddScaled(values, Compute<T>(out.beta), c, out.rows_fastest ? out.c_row : out.c_column);
   }
-  const int64_t offset = row_offset + column * out.column_stride;
   if (out.residual) {
-    const T* residual = static_cast<const T*>(out.residual) + example[Product::kResidual];
-    AddScaled(values, Compute<T>(1), LoadPack<N>(residual + offset));
+    const T* residual = static_cast<const T*>(out.residual) + example[Product::kResidual] +
+                        starts.residual + column * out.residual_column;
+    AddScaled(values, Compute<T>(1), residual,
+              out.rows_fastest ? out.residual_steps.last : out.residual_column);
   }
+  const int64_t offset = starts.out + column * out.column_stride;
   ActivateAndStore(static_cast<T*>(out.data) + example[Product::kOut] + offset, values,
                    out.activation);
 }
@@ -137,7 +149,7 @@ class Epilogue {
     const int columns = Min<int64_t>(p.n - work.column, B::kColumns);
     if (fast >= (by_rows ? rows : columns)) return;
     const Sum* band = DynamicShared<Sum>() + fast;
-    int64_t row_offset = 0;
+    RowOffsets starts = {};
     bool stale = true;
 #pragma nounroll
     for (int slow = ThreadIndex() >> shift; slow < (by_rows ? columns : rows);
@@ -151,9 +163,9 @@ class Epilogue {
                   values);
         continue;
       }
-      if (stale) row_offset = RowOffset(p.out, row);
+      if (stale) starts = FindRow(p.out, row);
       stale = !by_rows;
-      Emit<T, N>(p.out, work.offsets, row, row_offset, column, values);
+      Emit<T, N>(p.out, work.offsets, row, starts, column, values);
     }
   }
 };

@@ -111,10 +111,15 @@ class MainLoop {
   JAX_DEVOPS_DEVICE typename B::Sums Run() {
     if constexpr (kStages == 1) {
       RunThroughRegisters();
-    } else if constexpr (tile::kHasMatrixUnit<typename B::T>) {
-      RunAsyncReadingAhead();
     } else {
-      RunAsync();
+      Stage& first = *DynamicShared<Stage>();
+      if constexpr (!LoaderA::kAsync) a_.Start(first.a, Terms());
+      if constexpr (!LoaderB::kAsync) b_.Start(first.b, Terms());
+      if constexpr (tile::kHasMatrixUnit<typename B::T>) {
+        RunAsyncReadingAhead();
+      } else {
+        RunAsync();
+      }
     }
     return sums_;
   }
@@ -123,7 +128,7 @@ class MainLoop {
   using Stage = typename B::Stage;
   using Operands = typename B::Operands;
   static constexpr int kStages = B::kShape.stages;
-  static_assert(LoaderA::kAsync == B::kAsync && LoaderB::kAsync == B::kAsync,
+  static_assert(B::kAsync || !(LoaderA::kAsync || LoaderB::kAsync),
                 "an async copy would overwrite a single stage while it is read");
 
   // The next tile's loads are in flight while this one is multiplied.
@@ -207,9 +212,13 @@ class MainLoop {
     b_.Finish(stage.b, Terms());
     unread_ -= B::kDepth;
   }
+  // A loader that goes through registers starts a tile early, so that it never waits for memory.
   JAX_DEVOPS_DEVICE void Copy(Stage& stage) {
-    Start(stage);
+    if constexpr (LoaderA::kAsync) a_.Start(stage.a, Terms());
+    if constexpr (LoaderB::kAsync) b_.Start(stage.b, Terms());
     Finish(stage);
+    if constexpr (!LoaderA::kAsync) a_.Start(stage.a, Terms());
+    if constexpr (!LoaderB::kAsync) b_.Start(stage.b, Terms());
     tile::CommitCopies();
   }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/batch.h"
+#include "core/dtype.h"
 #include "gpu/grid.h"
 #include "gpu/kernels/tile/layout.h"
 #include "ops/activation.h"
@@ -87,7 +88,7 @@ JAX_DEVOPS_INLINE Digits<Index> Split(Index index, const Radix<Index>& radix) {
 struct Output {
   void* data;
   const void* c;
-  const void* residual;  // Laid out like data.
+  const void* residual;
   int64_t c_row, c_column;
   double alpha, beta;
   ops::Activation activation;
@@ -100,6 +101,9 @@ struct Output {
   Radix<int64_t> row_radix;
   Digits<int64_t> row_steps;
   int64_t last_limit, column_stride;
+  // The residual's own row_steps and column_stride, which are 0 where it broadcasts.
+  Digits<int64_t> residual_steps;
+  int64_t residual_column;
 };
 
 struct Product {
@@ -125,6 +129,7 @@ struct Product {
 struct StridedProduct : Product {
   int64_t a_stride, b_stride;  // Of the axis that is not contiguous.
   bool a_aligned, b_aligned;   // Whether rows start and end, or are padded with 0, at 16 bytes.
+  Dtype narrow;                // For the kernels that widen an operand: its type in memory.
 };
 
 // A is a window's view of an image: its element (i, k) lies at a sum over the digits of i and of k,

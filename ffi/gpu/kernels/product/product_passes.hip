@@ -16,7 +16,7 @@ JAX_DEVOPS_DEVICE void SumPartials(const SumParams& p) {
 #pragma unroll 8
   for (int split = 0; split < splits; ++split) sum += partial[split * slice];
   const int64_t row = p.out.rows_fastest ? fast : slow, column = p.out.rows_fastest ? slow : fast;
-  Emit<T, 1>(p.out, p.batch.At(example), row, RowOffset(p.out, row), column, {sum});
+  Emit<T, 1>(p.out, p.batch.At(example), row, FindRow(p.out, row), column, {sum});
 }
 
 template <class T>

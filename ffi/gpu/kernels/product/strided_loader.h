@@ -4,18 +4,63 @@
 
 namespace jax_devops::gpu::product {
 
-// Streams a strided matrix's tiles. A tile lies in shared memory as it does in global memory: as
-// lines of 16-byte packs. A thread copies the same pack of every few lines.
-template <class T, int kOuter, int kDepth, bool kAsyncCopies>
+// How a loader moves elements that have the same type in memory and in the tile.
+template <class T, bool kAsyncCopies>
+struct AsStored {
+  using Stored = T;
+  static constexpr bool kAsync = kAsyncCopies;
+  using Copy = typename tile::Choose<kAsync, tile::PackCopy, tile::RegisterCopy>::Type;
+
+  JAX_DEVOPS_DEVICE void Finish(const Copy& copy, T* to) const { copy.Finish(to); }
+  JAX_DEVOPS_DEVICE void Store(T* to, Pack<T> pack) const { StorePack(to, pack); }
+  JAX_DEVOPS_DEVICE T Convert(T x) const { return x; }
+};
+
+// The same for 16-bit floats in a tile of float32. They widen on their way through registers, once
+// for the whole block.
+struct Widening {
+  using Stored = uint16_t;
+  static constexpr bool kAsync = false;
+  using Copy = tile::RegisterCopy;
+  Dtype dtype;
+
+  JAX_DEVOPS_DEVICE void Finish(const Copy& copy, float* to) const {
+    Pack<Stored> pack;
+    copy.Finish(&pack);
+    Store(to, pack);
+  }
+  JAX_DEVOPS_DEVICE void Store(float* to, Pack<Stored> pack) const {
+    StorePack(to, dtype == Dtype::kF16 ? Widen<f16>(pack) : Widen<bf16>(pack));
+  }
+  JAX_DEVOPS_DEVICE float Convert(Stored x) const {
+    return (dtype == Dtype::kF16 ? Widen<f16, 1>({x}) : Widen<bf16, 1>({x}))[0];
+  }
+
+  template <class Half, int N>
+  JAX_DEVOPS_DEVICE static Pack<float, N> Widen(Pack<Stored, N> pack) {
+    Pack<float, N> wide;
+#pragma unroll
+    for (int i = 0; i < N; ++i) wide[i] = __builtin_bit_cast(Half, pack[i]);
+    return wide;
+  }
+};
+
+// Streams a strided matrix's tiles. A tile lies in shared memory as it does in global memory, where
+// it is lines of 16-byte packs. A thread copies the same pack of every few lines.
+template <class T, int kOuter, int kDepth, class Format>
 class StridedLoader {
  public:
-  static constexpr bool kAsync = kAsyncCopies;
+  static constexpr bool kAsync = Format::kAsync;
   using Tile = OperandTile<T, kOuter, kDepth>;
+  using Stored = typename Format::Stored;
 
   // The tiles start at row or column `outer` of `size`, and at `term`.
-  JAX_DEVOPS_DEVICE StridedLoader(const T* matrix, int64_t stride, Major major, bool aligned,
-                                  int64_t outer, int64_t size, int64_t term)
-      : major_(major), aligned_(aligned), outers_(Min<int64_t>(size - outer, kOuter)) {
+  JAX_DEVOPS_DEVICE StridedLoader(Format format, const Stored* matrix, int64_t stride, Major major,
+                                  bool aligned, int64_t outer, int64_t size, int64_t term)
+      : format_(format),
+        major_(major),
+        aligned_(aligned),
+        outers_(Min<int64_t>(size - outer, kOuter)) {
     const int shift = by_depth() ? __builtin_ctz(kDepth / kPack) : __builtin_ctz(kOuter / kPack);
     line_ = ThreadIndex() >> shift;
     start_ = (ThreadIndex() - (line_ << shift)) * kPack;
@@ -40,7 +85,7 @@ class StridedLoader {
     if (!InTile()) return;
     if (aligned_) [[likely]] {
 #pragma unroll
-      for (int i = 0; i < kCopies; ++i) copies_[i].Finish(Place(tile, i));
+      for (int i = 0; i < kCopies; ++i) format_.Finish(copies_[i], Place(tile, i));
     } else {
       CopyByElement(tile, terms);
     }
@@ -48,7 +93,7 @@ class StridedLoader {
   }
 
  private:
-  static constexpr int kPack = kPackSize<T>, kPacks = kOuter * kDepth / kPack;
+  static constexpr int kPack = kPackSize<Stored>, kPacks = kOuter * kDepth / kPack;
   static constexpr int kCopies = CeilDiv(kPacks, kThreads);
 
   JAX_DEVOPS_DEVICE bool by_depth() const { return major_ == Major::kDepth; }
@@ -72,30 +117,31 @@ class StridedLoader {
     const int elements = Elements(terms), lines = Lines(terms);
 #pragma nounroll
     for (int i = 0; i < kCopies; ++i) {
-      Pack<T> pack = {};
+      Pack<Stored> pack = {};
       if (i * LineStep() < lines) {
-        const T* from = from_ + i * copy_stride_;
+        const Stored* from = from_ + i * copy_stride_;
         if (elements >= kPack) {
 #pragma unroll
           for (int e = 0; e < kPack; ++e) pack[e] = from[e];
         } else {
-          StorePack(Place(tile, i), pack);
+          format_.Store(Place(tile, i), pack);
 #pragma nounroll
-          for (int e = 0; e < elements; ++e) Place(tile, i)[e] = from[e];
+          for (int e = 0; e < elements; ++e) Place(tile, i)[e] = format_.Convert(from[e]);
           continue;
         }
       }
-      StorePack(Place(tile, i), pack);
+      format_.Store(Place(tile, i), pack);
     }
   }
 
+  const Format format_;
   const Major major_;
   const bool aligned_;
   const int outers_;
   int line_, start_;
-  const T* from_;
+  const Stored* from_;
   int64_t copy_stride_, tile_stride_;
-  typename tile::Choose<kAsync, tile::PackCopy, tile::RegisterCopy>::Type copies_[kCopies];
+  typename Format::Copy copies_[kCopies];
 };
 
 }  // namespace jax_devops::gpu::product

@@ -44,21 +44,27 @@ Tiling TilingFor(const Problem& problem, bool aligned, const Workspace& workspac
 void Gemm(const ops::Gemm& op, const Stream& stream) {
   Operand a = MakeOperand({op.a, op.dtype, op.batch, ops::Gemm::kA}, {op.m, op.a_strides.row},
                           {op.k, op.a_strides.column});
-  Operand b = MakeOperand({op.b, op.dtype, op.batch, ops::Gemm::kB}, {op.n, op.b_strides.column},
+  Operand b = MakeOperand({op.b, op.b_dtype, op.batch, ops::Gemm::kB}, {op.n, op.b_strides.column},
                           {op.k, op.b_strides.row});
-  // In these two, kOuter has the product's rows and kChannel its columns.
-  Tensor c(op.c, op.dtype, op.batch, ops::Gemm::kC),
-      out(op.out, op.dtype, op.batch, ops::Gemm::kOut);
-  c[kOuter] = {op.m, op.c_strides.row};
-  c[kChannel] = {op.n, op.c_strides.column};
-  out[kOuter] = {op.m, op.n};
-  out[kChannel] = {op.n, 1};
+  // In these, kOuter has the product's rows and kChannel its columns.
+  const auto like_result = [&](const void* data, int array, ops::MatrixStrides strides) {
+    Tensor tensor(data, op.dtype, op.batch, array);
+    tensor[kOuter] = {op.m, strides.row};
+    tensor[kChannel] = {op.n, strides.column};
+    return tensor;
+  };
+  Tensor c = like_result(op.c, ops::Gemm::kC, op.c_strides);
+  Tensor residual = like_result(op.residual, ops::Gemm::kResidual, op.residual_strides);
+  Tensor out = like_result(op.out, ops::Gemm::kOut, {op.n, 1});
 
   Workspace workspace(stream);
   Align(a.tensor, op.n, workspace, stream);
   Align(b.tensor, op.m, workspace, stream);
   const bool aligned = a.tensor.IsPacked(kChannel) && b.tensor.IsPacked(kChannel);
-  const bool packed = out.IsPacked(kChannel) && (op.c_strides.column == 0 || c.IsPacked(kChannel));
+  const auto fits_packs = [](const Tensor& x) {
+    return x[kChannel].stride == 0 || x.IsPacked(kChannel);
+  };
+  const bool packed = out.IsPacked(kChannel) && fits_packs(c) && fits_packs(residual);
 
   const Problem problem{.dtype = op.dtype,
                         .m = op.m,
@@ -70,8 +76,7 @@ void Gemm(const ops::Gemm& op, const Stream& stream) {
   const Tiling tiling = TilingFor(problem, aligned, workspace, stream);
   if (tiling.transposed) {
     std::swap(a, b);
-    std::swap(c[kOuter], c[kChannel]);
-    std::swap(out[kOuter], out[kChannel]);
+    for (Tensor* x : {&c, &residual, &out}) std::swap((*x)[kOuter], (*x)[kChannel]);
   }
 
   StridedProduct p{};
@@ -86,10 +91,14 @@ void Gemm(const ops::Gemm& op, const Stream& stream) {
   p.b_stride = b.tensor[kOuter].stride;
   p.a_aligned = a.tensor.IsPacked(kChannel);
   p.b_aligned = b.tensor.IsPacked(kChannel);
+  p.narrow = op.b_dtype;
   p.out.data = op.out;
   p.out.c = op.c;
   p.out.c_row = c[kOuter].stride;
   p.out.c_column = c[kChannel].stride;
+  p.out.residual = op.residual;
+  p.out.residual_steps.last = residual[kOuter].stride;
+  p.out.residual_column = residual[kChannel].stride;
   p.out.alpha = op.alpha;
   p.out.beta = op.beta;
   p.out.activation = op.activation;
@@ -98,8 +107,10 @@ void Gemm(const ops::Gemm& op, const Stream& stream) {
   p.out.packed = packed;
   p.out.row_steps.last = out[kOuter].stride;
   p.out.column_stride = out[kChannel].stride;
-  AddBatch(p.batch, a.tensor, b.tensor, c, Tensor(), out);
-  LaunchProduct("gemm", p, op.dtype, tiling, workspace, stream);
+  AddBatch(p.batch, a.tensor, b.tensor, c, residual, out);
+  if (op.b_dtype == op.dtype) return LaunchProduct("gemm", p, op.dtype, tiling, workspace, stream);
+  LaunchProduct("gemm_narrow", p, op.dtype, tiling, workspace, stream,
+                tiling.transposed ? "_a" : "_b");
 }
 
 }  // namespace

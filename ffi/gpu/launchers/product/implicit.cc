@@ -181,6 +181,8 @@ void ImplicitOutputs(const Correlation& c, Workspace workspace, const Stream& st
   p.out.c = c.bias.data;
   p.out.c_column = 1;
   p.out.residual = c.residual.data;
+  p.out.residual_steps = p.out.row_steps;
+  p.out.residual_column = p.out.column_stride;
   p.out.activation = c.activation;
   p.out.packed &= Alignment({c.bias.data, c.residual.data}) == 16;
   const int64_t group = c.y[kGroup].stride;

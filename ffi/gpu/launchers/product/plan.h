@@ -46,11 +46,13 @@ void SumPartials(const Product& product, Dtype dtype, const Stream& stream);
 // Such as gemm_large_f16.
 std::string KernelName(std::string_view module, TileKind kind, Dtype dtype);
 
+// The kernel's name starts with the module's, and then has the `variant`.
 template <class Params>
 void LaunchProduct(std::string_view module, Params params, Dtype dtype, const Tiling& tiling,
-                   Workspace workspace, const Stream& stream) {
+                   Workspace workspace, const Stream& stream, const char* variant = "") {
   const LaunchShape shape = Divide(params, dtype, tiling, workspace);
-  Launch(stream, {module, KernelName(module, tiling.kind, dtype)}, shape, params);
+  Launch(stream, {module, KernelName(std::string(module) + variant, tiling.kind, dtype)}, shape,
+         params);
   SumPartials(params, dtype, stream);
 }
 
