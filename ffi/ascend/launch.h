@@ -17,8 +17,12 @@ void Launch(const ops::Softmax& op, Queue& queue);
 void Launch(const ops::Cross& op, Queue& queue);
 void Launch(const ops::Concat& op, Queue& queue);
 void Launch(const ops::BatchNorm& op, Queue& queue);
+void Launch(const ops::Norm& op, Queue& queue);
+void Launch(const ops::MaxPool& op, Queue& queue);
+void Launch(const ops::AvgPool& op, Queue& queue);
 void Launch(const ops::Gemm& op, Queue& queue);
 void Launch(const ops::Conv& op, Queue& queue);
+void Launch(const ops::ConvTranspose& op, Queue& queue);
 void Launch(const ops::Im2col& op, Queue& queue);
 void Launch(const ops::Col2im& op, Queue& queue);
 

@@ -79,6 +79,16 @@ bool StepsStayFinite(const ops::BatchNorm& op) {
   return std::all_of(var, var + op.batch.At(op.batch.count - 1)[op.kVar] + op.channels, is_safe);
 }
 
+// A sum of squares must not overflow, nor the variance be 0 with no epsilon.
+bool StepsStayFinite(const ops::Norm& op) {
+  const int64_t example = op.outer * op.channels * op.positions;
+  const double largest =
+      LargestMagnitude(op.x, op.dtype, op.batch.At(op.batch.count - 1)[op.kX] + example);
+  const double length = op.channels / op.groups * (op.per_position ? 1 : op.positions);
+  return IsModerate(largest * std::sqrt(length)) && IsModerate(op.epsilon) &&
+         IsModerate(1 / op.epsilon);
+}
+
 bool StepsStayFinite(const ops::Gemm& op) { return IsModerate(op.alpha) && IsModerate(op.beta); }
 
 }  // namespace jax_devops::ascend

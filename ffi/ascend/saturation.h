@@ -21,6 +21,7 @@ bool StepsStayFinite(const ops::LeakyRelu& op);
 bool StepsStayFinite(const ops::Celu& op);
 bool StepsStayFinite(const ops::Round& op);
 bool StepsStayFinite(const ops::BatchNorm& op);
+bool StepsStayFinite(const ops::Norm& op);
 bool StepsStayFinite(const ops::Gemm& op);
 template <class Op>
 bool StepsStayFinite(const Op&) {

@@ -9,7 +9,6 @@
 #include "ascend/kernels.h"
 #include "ascend/launch.h"
 #include "ascend/saturation.h"
-#include "core/error.h"
 
 namespace jax_devops::ascend {
 namespace {
@@ -119,13 +118,55 @@ void RunElementwise(const Op& host, Dtype result_dtype) {
   stage.Run(host, op);
 }
 
-int64_t ImageCount(const ops::ColumnsShape& op) {
-  return op.images * op.channels * op.window.h.input * op.window.w.input;
+// The elements of images whose sides are that member of the window's axes.
+int64_t Volume(int64_t planes, const ops::Window& window, int64_t ops::WindowAxis::* side) {
+  return planes * (window.d.*side) * (window.h.*side) * (window.w.*side);
+}
+
+template <class Op>
+int64_t InputCount(const Op& op) {
+  return Volume(op.images * op.channels, op.window, &ops::WindowAxis::input);
+}
+
+int64_t OutputCount(const ops::ConvShape& op) {
+  return Volume(op.images * op.filters, op.window, &ops::WindowAxis::output);
+}
+
+int64_t WeightCount(const ops::ConvShape& op) {
+  return Volume(op.filters * (op.channels / op.groups), op.window, &ops::WindowAxis::kernel);
+}
+
+// The elements that one example's residual spans.
+int64_t ResidualCount(const ops::Conv& op) {
+  const auto& [image, channel, d, h, w] = op.residual_strides;
+  const Dims dims = {op.images, op.filters, op.window.d.output, op.window.h.output,
+                     op.window.w.output};
+  return Array{nullptr, op.dtype, dims, {image, channel, d, h, w}}.extent();
 }
 
 int64_t ColumnCount(const ops::ColumnsShape& op) {
-  const auto &h = op.window.h, &w = op.window.w;
-  return op.images * op.channels * h.kernel * w.kernel * h.output * w.output;
+  const int64_t rows = Volume(op.images * op.channels, op.window, &ops::WindowAxis::kernel);
+  return Volume(rows, op.window, &ops::WindowAxis::output);
+}
+
+void RunNorm(const ops::Norm& host) {
+  ops::Norm op = host;
+  const int64_t example = op.outer * op.channels * op.positions;
+  Stage stage;
+  stage.In(op.x, op.dtype, Extent(op.batch, op.kX, example));
+  stage.In(op.scale, ComputeType(op.dtype), Extent(op.batch, op.kScale, op.channels));
+  stage.In(op.bias, ComputeType(op.dtype), Extent(op.batch, op.kBias, op.channels));
+  stage.Out(op.out, op.dtype, Extent(op.batch, op.kOut, example));
+  stage.Run(host, op);
+}
+
+template <class Op>
+void RunPool(const Op& host) {
+  Op op = host;
+  Stage stage;
+  stage.In(op.x, op.dtype, InputCount(op));
+  stage.Out(op.y, op.dtype, Volume(op.images * op.channels, op.window, &ops::WindowAxis::output));
+  stage.Run(host, op);
 }
 
 }  // namespace
@@ -135,6 +176,11 @@ void Run(const ops::LeakyRelu& op) { RunElementwise(op, op.dtype); }
 void Run(const ops::Celu& op) { RunElementwise(op, op.dtype); }
 void Run(const ops::Round& op) { RunElementwise(op, op.dtype); }
 void Run(const ops::Cast& op) { RunElementwise(op, op.to); }
+void Run(const ops::LayerNorm& op) { RunNorm(op); }
+void Run(const ops::RmsNorm& op) { RunNorm(op); }
+void Run(const ops::GroupNorm& op) { RunNorm(op); }
+void Run(const ops::MaxPool& op) { RunPool(op); }
+void Run(const ops::AvgPool& op) { RunPool(op); }
 
 void Run(const ops::Softmax& host) {
   ops::Softmax op = host;
@@ -196,24 +242,29 @@ void Run(const ops::Gemm& host) {
 
 void Run(const ops::Conv& host) {
   ops::Conv op = host;
-  Require(op.window.rank < 3, "this back end takes no layout with three spatial axes");
-  Require(!op.ResidualBroadcasts(), "this back end takes no residual that broadcasts");
-  const auto &h = op.window.h, &w = op.window.w;
-  const int64_t weights = op.filters * (op.channels / op.groups) * h.kernel * w.kernel;
-  const int64_t outputs = op.images * op.filters * h.output * w.output;
   Stage stage;
-  stage.In(op.x, op.dtype, Extent(op.batch, op.kX, op.images * op.channels * h.input * w.input));
-  stage.In(op.w, op.dtype, Extent(op.batch, op.kW, weights));
+  stage.In(op.x, op.dtype, Extent(op.batch, op.kX, InputCount(op)));
+  stage.In(op.w, op.dtype, Extent(op.batch, op.kW, WeightCount(op)));
   stage.In(op.bias, op.dtype, Extent(op.batch, op.kBias, op.filters));
-  stage.In(op.residual, op.dtype, Extent(op.batch, op.kResidual, outputs));
-  stage.Out(op.y, op.dtype, Extent(op.batch, op.kY, outputs));
+  stage.In(op.residual, op.dtype, Extent(op.batch, op.kResidual, ResidualCount(op)));
+  stage.Out(op.y, op.dtype, Extent(op.batch, op.kY, OutputCount(op)));
+  stage.Run(host, op);
+}
+
+void Run(const ops::ConvTranspose& host) {
+  ops::ConvTranspose op = host;
+  Stage stage;
+  stage.In(op.x, op.dtype, Extent(op.batch, op.kX, OutputCount(op)));
+  stage.In(op.w, op.dtype, Extent(op.batch, op.kW, WeightCount(op)));
+  stage.In(op.bias, op.dtype, Extent(op.batch, op.kBias, op.channels));
+  stage.Out(op.y, op.dtype, Extent(op.batch, op.kY, InputCount(op)));
   stage.Run(host, op);
 }
 
 void Run(const ops::Im2col& host) {
   ops::Im2col op = host;
   Stage stage(Use::kMoves);
-  stage.In(op.x, op.dtype, ImageCount(op));
+  stage.In(op.x, op.dtype, InputCount(op));
   stage.Out(op.columns, op.dtype, ColumnCount(op));
   stage.Run(host, op);
 }
@@ -222,7 +273,7 @@ void Run(const ops::Col2im& host) {
   ops::Col2im op = host;
   Stage stage;
   stage.In(op.columns, op.dtype, ColumnCount(op));
-  stage.Out(op.x, op.dtype, ImageCount(op));
+  stage.Out(op.x, op.dtype, InputCount(op));
   stage.Run(host, op);
 }
 

@@ -1,5 +1,6 @@
 """What CANN can do on each series of chips. The checks and docs/ascend.md both come from here."""
 
+import math
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -36,8 +37,14 @@ DTYPES: dict[str, ByChip] = {
     "cross": _by_chip("float64", *_SIGNED, "uint8", *_COMPLEX),
     "concat": _by_chip("float64", *_INTEGERS, "bool", *_COMPLEX, on_910=_UP_TO_F32),
     "batch_norm": _by_chip(),
+    "layer_norm": _by_chip(),
+    "rms_norm": _by_chip(on_910=()),
+    "group_norm": _by_chip(),
+    "max_pool": _by_chip(on_910=()),
+    "avg_pool": _by_chip(on_910=()),
     "gemm": _by_chip(on_910=_HALF),
     "conv": _by_chip(on_910=_HALF),
+    "conv_transpose": _by_chip(on_910=()),
     "attention": _by_chip(on_910=()),
     "im2col": _by_chip(on_950=(*_UP_TO_F32, "float64", *_INTEGERS, "bool", "complex64")),
     "col2im": _by_chip(),
@@ -53,10 +60,12 @@ _SOC_NAMES = {
     "Ascend950": r"Ascend(950|910_95).*",
 }
 
-_GELU = 2  # As ffi/ops/activation.h numbers it.
+# The activations that round, as ffi/ops/activation.h numbers them.
+_ROUNDING = {"gelu": 2, "silu": 3, "gelu_exact": 4}
 _MAX_GROUPS = 65535
 _MAX_CONV_AXIS = 1_000_000
 _MAX_KERNEL_SIDE_ON_950 = 511
+_MAX_POOLED_PIXELS = 2**31 - 1
 _MAX_BORDER_SIDE = 256
 _MAX_BORDER_CHANNELS = 8192
 
@@ -77,7 +86,9 @@ def _round(call: KernelCall, chip: str) -> str | None:
     return None
 
 
-def _rounds_early(chip: str, **steps: bool) -> str | None:
+def _rounds_early(call: KernelCall, chip: str, **steps: bool) -> str | None:
+    steps["residual"] = call.attributes.get("has_residual", False)
+    steps |= {name: call.attributes["activation"] == code for name, code in _ROUNDING.items()}
     if chip == "Ascend910" and (used := [name for name, is_used in steps.items() if is_used]):
         return f"the {chip} would round the product to float16 before applying {', '.join(used)}"
     return None
@@ -86,32 +97,37 @@ def _rounds_early(chip: str, **steps: bool) -> str | None:
 def _gemm(call: KernelCall, chip: str) -> str | None:
     given = call.attributes
     has_c = given["has_c"] and float(given["beta"]) != 0
-    return _rounds_early(
-        chip,
-        alpha=float(given["alpha"]) != 1,
-        c=has_c,
-        residual=given.get("has_residual", False),
-        gelu=given["activation"] == _GELU,
-    )
+    return _rounds_early(call, chip, alpha=float(given["alpha"]) != 1, c=has_c)
 
 
-def _conv(call: KernelCall, chip: str) -> str | None:
+def _any_conv(call: KernelCall, chip: str) -> str | None:
     given = call.attributes
     if given["groups"] > _MAX_GROUPS:
         return f"CANN takes at most {_MAX_GROUPS} groups, got {given['groups']}"
     for operand in call.operands[:2]:
-        if _exceeds(operand.shape[-4:], _MAX_CONV_AXIS):
+        if _exceeds(operand.shape[-len(given["stride"]) - 2 :], _MAX_CONV_AXIS):
             return f"CANN takes axes of at most {_MAX_CONV_AXIS}, got shape {operand.shape}"
-    weights = call.operands[1].shape
-    kernel = weights[-4:-2] if given["channels_last"] else weights[-2:]
-    if chip == "Ascend950" and _exceeds(kernel, _MAX_KERNEL_SIDE_ON_950):
+    return None
+
+
+def _conv(call: KernelCall, chip: str) -> str | None:
+    rank, weights = len(call.attributes["stride"]), call.operands[1].shape
+    kernel = weights[-rank - 2 : -2] if call.attributes["channels_last"] else weights[-rank:]
+    if chip == "Ascend910" and rank == 3:
+        return f"CANN promises no 3-D convolution on the {chip}"
+    if chip == "Ascend950" and rank < 3 and _exceeds(kernel, _MAX_KERNEL_SIDE_ON_950):
         return f"the {chip} takes kernel sides of at most {_MAX_KERNEL_SIDE_ON_950}, got {kernel}"
-    return _rounds_early(chip, residual=given["has_residual"], gelu=given["activation"] == _GELU)
+    return _any_conv(call, chip) or _rounds_early(call, chip)
 
 
-def _attention(call: KernelCall, chip: str) -> str | None:
-    lacking = [name for name in ("window", "softcap") if name in call.attributes]
-    return f"it takes no {' and no '.join(lacking)}" if lacking else None
+def _max_pool(call: KernelCall, chip: str) -> str | None:
+    given, shape = call.attributes, call.operands[0].shape
+    rank, pads = len(given["stride"]), given["padding"]
+    image = shape[-rank - 1 : -1] if given["channels_last"] else shape[-rank:]
+    padded = tuple(map(sum, zip(image, pads[::2], pads[1::2], strict=True)))
+    if _exceeds([math.prod(padded)], _MAX_POOLED_PIXELS):
+        return f"CANN takes padded images of fewer than 2**31 pixels, got {padded}"
+    return None
 
 
 def _border(call: KernelCall, chip: str) -> str | None:
@@ -129,7 +145,8 @@ _OTHER_LIMITS: dict[str, Callable[[KernelCall, str], str | None]] = {
     "round": _round,
     "gemm": _gemm,
     "conv": _conv,
-    "attention": _attention,
+    "conv_transpose": _any_conv,
+    "max_pool": _max_pool,
     "border_sample": _border,
     "border_align": _border,
 }
@@ -140,7 +157,7 @@ def refusal(call: KernelCall, chip: str) -> str | None:
     supported = DTYPES[call.op][chip]
     if not supported:
         others = [other for other, dtypes in DTYPES[call.op].items() if dtypes]
-        return f"the {chip} has no operator for it; it runs on {', '.join(others)}"
+        return f"the {chip} lacks an operator that it needs; it runs on {', '.join(others)}"
     for array in (call.operands[0], call.results[0]):
         if array.dtype.name not in supported:
             return f"on the {chip} it takes {', '.join(supported)}, got {array.dtype.name}"

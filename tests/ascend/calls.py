@@ -41,6 +41,8 @@ CALLS = {op.name: op.batched.with_batch(1) for op in REGISTRY.values() if op.run
     "border-patches": Sample(
         "border_sample", features=operands.normal(1, 3, 3, 4), boxes=_BOX, pool_size=1
     ),
+    "attention-softcap": attention_sample(1, 3, 5, 4, window=(1, 0), softcap=2.0),
+    "gemm-silu": gemm_sample(2, 3, 4, activation="silu"),
     "attention-fused": attention_sample(2, 3, 5, 4, causal=True),
 }
 

@@ -41,6 +41,15 @@ JAX_DEVOPS_ACL_RUNTIME(FUNCTION)
 FUNCTION(aclnnBorderAlignGetWorkspaceSize, decltype(kBorderAlign)::FirstPhase)
 FUNCTION(aclnnBorderAlign, SecondPhase)
 
+// Cut by the test from the headers of an installed CANN. No wheel has them.
+#if __has_include("built_in_operators.h")
+#include "built_in_operators.h"
+#define OPERATOR(name, ...)                                              \
+  FUNCTION(aclnn##name##GetWorkspaceSize, decltype(k##name)::FirstPhase) \
+  FUNCTION(aclnn##name, SecondPhase)
+JAX_DEVOPS_ACL_OPERATORS(OPERATOR)
+#endif
+
 // Neither wheel declares this one.
 using _aclDestroyAclOpExecutor = int (*)(aclOpExecutor*);
 #define DESCRIPTOR(name, ...) \
@@ -71,6 +80,7 @@ static_assert(Equal(ACL_MEM_MALLOC_HUGE_FIRST, PagePolicy::kHugeFirst));
 
 static_assert(Equal(ACL_FORMAT_NCHW, Format::kNchw, npu::NCHW));
 static_assert(Equal(ACL_FORMAT_ND, Format::kNd, npu::ND));
+static_assert(Equal(ACL_FORMAT_NCDHW, Format::kNcdhw, npu::NCDHW));
 static_assert(Equal(ACL_FORMAT_NCL, Format::kNcl, npu::NCL));
 
 static_assert(Equal(ACL_FLOAT, DataType::kF32, npu::F32));

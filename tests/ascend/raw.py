@@ -10,7 +10,7 @@ import numpy as np
 from tests import cann
 
 DTYPES = {"float32": 0, "int8": 2, "int32": 3, "int64": 9, "float64": 11, "bool": 12}
-NCHW, ND, NCL = 0, 2, 47
+NCHW, ND, NCDHW, NCL = 0, 2, 30, 47
 TO_DEVICE, TO_HOST = 1, 2
 
 
@@ -86,17 +86,18 @@ class Session(contextlib.ExitStack):
         return self.allocate(size.value) if size else None, size, executor, self.stream
 
 
-def run(name, *arguments, spare=2048, format=ND):
-    """Runs an operator, and returns what its last array becomes.
+def run(name, *arguments, spare=2048, format=ND, result=-1):
+    """Runs an operator, and returns what its last array becomes, or that with the index `result`.
 
     A float is a scalar and a tuple an array of integers. `format` is that of all but vectors.
     """
     with Session() as session:
-        passed = []
+        passed, arrays = [], []
         for argument in arguments:
             if isinstance(argument, np.ndarray):
-                result = argument.copy()
-                argument, address = session.tensor(result, spare, format if result.ndim > 1 else ND)
+                array = argument.copy()
+                argument, address = session.tensor(array, spare, format if array.ndim > 1 else ND)
+                arrays.append((array, address))
             elif isinstance(argument, float):
                 argument = session.describe("Scalar", byref(ctypes.c_float(argument)), 0)
             elif isinstance(argument, tuple):
@@ -106,5 +107,6 @@ def run(name, *arguments, spare=2048, format=ND):
                 )
             passed.append(c_int64(argument) if isinstance(argument, int) else argument)
         call(name, *session.plan(name, *passed))
-        session.copy(c_void_p(result.ctypes.data), address, result.nbytes, TO_HOST)
-        return result
+        array, address = arrays[result]
+        session.copy(c_void_p(array.ctypes.data), address, array.nbytes, TO_HOST)
+        return array

@@ -45,6 +45,8 @@ BEYOND_ITS_RANGE = {
     "cross": (jd.cross, [F32([2e30, 0, 0]), F32([0, 1e30, 0])], {}),
     "batch_norm, no variance": norm_of(1.5, 0),
     "batch_norm, negative variance": norm_of(1.5, -1),
+    "layer_norm, no variance": (jd.layer_norm, [F32([2, 2])], {"epsilon": 0}),
+    "group_norm": (jd.group_norm, [SPECIAL.reshape(2, 1, 1, 2)], {"groups": 1}),
     "gemm": (jd.gemm, [F16([[300]]), F16([[300, -300, 1]])], {}),
     "conv": (jd.conv, [F16([[[[np.nan, 300, 1]]]]), F16([[[[300]]]])], {}),
     "col2im": (jd.col2im, [SPECIAL[None]], {"output_size": (2, 2), "kernel_size": 1}),

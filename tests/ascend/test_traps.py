@@ -87,6 +87,45 @@ def test_batch_norm_about_a_large_mean(npu):
     assert agrees(jd.batch_norm, x[0], scale, bias, mean, 0 * var, epsilon=0) == np.inf
 
 
+@pytest.mark.parametrize("npu", ["Ascend910", "Ascend910B"], indirect=True)
+def test_layer_norm_about_a_large_mean(npu):
+    x = 1000 + normal(8, 100) / 10
+    centered = np.float64(x) - np.float64(x).mean(-1, keepdims=True)
+    wanted = centered / np.sqrt(centered.var(-1, keepdims=True) + 1e-5)
+    theirs = raw.run("aclnnLayerNorm", x, (100,), None, None, ctypes.c_double(1e-5), x, None, None)
+    assert np.abs(theirs - wanted).max() > 1e-4
+    for ours in (
+        jd.layer_norm(x, backend="ascend"),
+        jd.group_norm(x[None], 8, layout="NCW", backend="ascend")[0],
+    ):
+        assert np.abs(np.asarray(ours) - wanted).max() < 2e-6
+
+
+def their_maxima(x, kernel, padding, outputs):
+    """Of a row, with windows that do not overlap."""
+    window = (1, 1, kernel), (1, 1, kernel), (0, 0, padding), (1, 1, 1), False
+    y = np.zeros((1, 1, 1, 1, outputs), np.float32)
+    x = x.reshape(1, 1, 1, 1, -1)
+    return raw.run("aclnnMaxPool3dWithArgmax", x, *window, y, np.int32(y), result=-2).ravel()
+
+
+def test_max_pool_of_nan_and_minus_infinity(npu):
+    lowest = np.finfo(np.float32).min
+    x = np.float32([[1, np.nan, -np.inf, -np.inf, -np.inf, lowest, np.inf, 3]])
+    wanted = np.float32([np.nan, -np.inf, lowest, np.inf])
+    assert np.isfinite(their_maxima(x, 2, 0, 4)[:2]).all()
+    np.testing.assert_array_equal(jd.max_pool(x, 2, layout="NCW", backend="ascend")[0], wanted)
+
+
+def test_pools_padded_by_more_than_half_a_window(npu):
+    x = normal(1, 4)
+    with pytest.raises(raw.CannError, match="half of the kernel"):
+        their_maxima(x, 3, 2, 2)
+    window = {"window": 3, "padding": 2, "layout": "NCW"}
+    agrees(jd.max_pool, x, **window)
+    agrees(jd.avg_pool, x, **window, count_padding=False)
+
+
 def test_another_framework_chose_saturation(npu):
     x, one = np.float32([np.inf, np.nan]), np.float32([1])
     empty_pools(npu)
@@ -170,6 +209,25 @@ def test_attention_in_blocks_of_queries(npu, bias):
     assert_all_close(got, wanted)
 
 
+@pytest.mark.parametrize("softcap", [None, 3.0], ids=["fused", "composed"])
+def test_a_window_is_given_only_the_keys_that_it_sees(npu, softcap):
+    q, k = normal(600, 2, 4), normal(900, 2, 4)
+    options = {"window": (9, 2), "q_offset": 150, "softcap": softcap, "layout": "BSHD"}
+    wanted = agrees(jd.attention, q, k, k, **options, epsilons=80)
+    # A NaN in v that was weighed, even by 0, would show. The first lies in the first block alone.
+    v = k.copy()
+    v[:142] = v[752:] = np.nan
+    got = np.asarray(jd.attention(q, k, v, **options, backend="ascend"))
+    assert bits(got[256:]) == bits(wanted[256:])
+
+
+def test_narrow_weights_are_never_widened_whole(npu):
+    a, b = normal(1, 2048), np.tile(normal(2048, 7, dtype="float16"), 600)
+    empty_pools(npu)
+    agrees(jd.gemm, a, b, epsilons=80)
+    assert npu.device_bytes() < 3 * b.nbytes
+
+
 def test_float16_products_are_rounded_once(npu):
     a = np.full((1, 1), 300, np.float16)
     assert jd.gemm(a, a, alpha=0.25, backend="ascend") == np.float16(22500)
@@ -179,6 +237,31 @@ def test_float16_products_are_rounded_once(npu):
 
 def test_padding_beyond_255(npu):
     agrees(jd.conv, normal(1, 1, 2, 2), normal(1, 1, 2, 2), padding=(300, 1), stride=(100, 1))
+
+
+@pytest.mark.parametrize(
+    "transposed, kernel, stride, dilation, reason",
+    [
+        (False, (1, 1, 2), (1, 1, 64), (1, 1, 1), "stride exceeds 63"),
+        (False, (1, 1, 2), (1, 1, 1), (1, 1, 256), "the dilation 255"),
+        (True, (1, 2, 2), (2, 1, 1), (1, 1, 1), "stride_d > kernel_d"),
+        (True, (1, 3), (2, 1), (1, 128), "backward padding"),
+    ],
+)
+def test_windows_beyond_convolutions_limits(npu, transposed, kernel, stride, dilation, reason):
+    op, layout = jd.conv_transpose if transposed else jd.conv, "NC" + "DHW"[-len(kernel) :]
+    x, w = normal(2, 4, *[2] * (len(kernel) - 1), 258), normal(4, 2, *kernel)
+    window = {"stride": stride, "dilation": dilation, "groups": 2, "layout": layout}
+    y = agrees(op, x, w, normal(4), **window, activation="silu")
+    none, keep_dtype = (0,) * len(kernel), ctypes.c_int8(0)
+    theirs = (stride, none, dilation, transposed, none, 2, y, keep_dtype)
+    with pytest.raises(raw.CannError, match=reason):
+        raw.run("aclnnConvolution", x, w, None, *theirs, format=getattr(raw, layout))
+
+
+def test_a_transposed_volume_is_rounded_once(npu):
+    x = np.full((1, 1, 1, 1, 1), 300, np.float16)
+    assert jd.conv_transpose(x, x, np.float16([-60000]), layout="NCDHW", backend="ascend") == 30000
 
 
 def row_of(*pixels):

@@ -53,7 +53,24 @@ def extract(archive, prefix, folder):
     return folder / prefix
 
 
-def test_declarations_match_the_headers(torch_npu, mx_driving, tmp_path):
+def our_operators():
+    return re.findall(r"X\(([A-Z]\w+),", (ROOT / "ffi/ascend/cann/acl.h").read_text())
+
+
+def built_in_prototypes():
+    """Both phases of our operators, as the CANN that is installed here declares them."""
+    home = os.environ.get("ASCEND_HOME_PATH")
+    if not home or not (headers := sorted(Path(home, "include/aclnnop").rglob("*.h"))):
+        pytest.skip("the built-in operators' headers come only with CANN; set ASCEND_HOME_PATH")
+    names = "|".join(our_operators())
+    prototype = re.compile(rf"aclnnStatus\s+aclnn(?:{names})(?:GetWorkspaceSize)?\s*\([^)]*\);")
+    return [found for path in headers for found in prototype.findall(path.read_text("latin-1"))]
+
+
+@pytest.mark.parametrize("built_in", [False, True], ids=["wheels", "installed"])
+def test_declarations_match_the_headers(torch_npu, mx_driving, tmp_path, built_in):
+    if built_in:
+        (tmp_path / "built_in_operators.h").write_text("\n".join(built_in_prototypes()))
     runtime = extract(torch_npu, "torch_npu/include/acl/", tmp_path).parent
     custom = extract(mx_driving, VENDOR + "op_api/include/", tmp_path)
     (tmp_path / "aclnn").mkdir()
@@ -70,10 +87,9 @@ def test_declarations_match_the_headers(torch_npu, mx_driving, tmp_path):
 
 
 def test_torch_npu_calls_the_same_operators(torch_npu):
-    ours = re.findall(r"X\(([A-Z]\w+),", (ROOT / "ffi/ascend/cann/acl.h").read_text())
     library = torch_npu.read("torch_npu/lib/libtorch_npu.so")
     theirs = {name.decode() for name in re.findall(rb"aclnn(\w+)GetWorkspaceSize", library)}
-    assert set(ours) - theirs == {"BorderAlign", "InplaceRound"}  # It has no use for these.
+    assert set(our_operators()) - theirs == {"BorderAlign", "InplaceRound"}  # It needs neither.
 
 
 def test_the_real_custom_library_takes_our_call(mx_driving, tmp_path):

@@ -24,7 +24,7 @@ inline constexpr Status kOutOfMemory = 207001;
 enum class Direction { kHostToDevice = 1, kDeviceToHost = 2 };
 enum class PagePolicy { kHugeFirst = 0 };
 enum class OverflowMode { kSaturate = 0, kInfNan = 1 };
-enum class Format { kNchw = 0, kNd = 2, kNcl = 47 };
+enum class Format { kNchw = 0, kNd = 2, kNcdhw = 30, kNcl = 47 };
 enum class DataType {
   kF32 = 0,
   kF16 = 1,
@@ -91,6 +91,7 @@ using ScalarIn = const aclScalar*;
   X(Amax, In, IntsIn, bool, Out)                                                     \
   X(Amin, In, IntsIn, bool, Out)                                                     \
   X(Any, In, IntsIn, bool, Out)                                                      \
+  X(AvgPool3d, In, IntsIn, IntsIn, IntsIn, bool, bool, int64_t, Out)                 \
   X(BatchNorm, In, In, In, Out, Out, bool, double, double, Out, Out, Out)            \
   X(BorderAlign, In, In, int64_t, In)                                                \
   X(Cast, In, DataType, Out)                                                         \
@@ -109,17 +110,23 @@ using ScalarIn = const aclScalar*;
   X(InplaceRound, In)                                                                \
   X(InplaceRoundDecimals, Out, int64_t)                                              \
   X(IsFinite, In, Out)                                                               \
+  X(LayerNorm, In, IntsIn, In, In, double, Out, Out, Out)                            \
   X(LeakyRelu, In, ScalarIn, Out)                                                    \
   X(LinalgCross, In, In, int64_t, Out)                                               \
   X(LtTensor, In, In, Out)                                                           \
   X(Matmul, In, In, Out, int8_t)                                                     \
+  X(MaxPool3dWithArgmax, In, IntsIn, IntsIn, IntsIn, IntsIn, bool, Out, Out)         \
   X(Mul, In, In, Out)                                                                \
   X(NeTensor, In, In, Out)                                                           \
+  X(ReduceSum, In, IntsIn, bool, DataType, Out)                                      \
   X(Relu, In, In)                                                                    \
+  X(RmsNorm, In, In, double, In, In)                                                 \
   X(Round, In, Out)                                                                  \
   X(RoundDecimals, In, int64_t, Out)                                                 \
   X(SWhere, In, In, In, Out)                                                         \
-  X(Softmax, In, int64_t, Out)
+  X(Silu, In, Out)                                                                   \
+  X(Softmax, In, int64_t, Out)                                                       \
+  X(Tanh, In, Out)
 // clang-format on
 
 template <class Signature>

@@ -104,6 +104,14 @@ Array Array::BroadcastTo(const Dims& new_dims) const {
   return view;
 }
 
+Array Array::Unrepeated() const {
+  Array view = *this;
+  for (size_t axis = 0; axis < dims.size(); ++axis) {
+    if (strides[axis] == 0 && dims[axis] > 1) view.dims[axis] = 1;
+  }
+  return view;
+}
+
 Array Array::As(acl::Format new_format) const {
   Array view = *this;
   view.format = new_format;

@@ -44,6 +44,8 @@ struct Array {
   Array Permute(const std::vector<int>& axes) const;
   Array SwapAxes(int a, int b) const;
   Array BroadcastTo(const Dims& new_dims) const;
+  // Gives size 1 to each axis with stride 0, which is how CANN's operators broadcast.
+  Array Unrepeated() const;
   Array As(acl::Format new_format) const;
 
  private:

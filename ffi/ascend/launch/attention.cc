@@ -17,10 +17,14 @@ using AttentionChunk = Chunk<ops::Attention::kInputCount>;
 // (64 MiB of float32), or those of one query.
 constexpr int64_t kMaxScores = int64_t{1} << 24;
 
+// Under a window, a block is as tall as the window is wide, so that it sees about half of its
+// scores, but no less than this, which repays its launches.
+constexpr int64_t kMinWindowQueries = 256;
+
 // FlashAttentionScore's documented limits.
 constexpr int64_t kMaxFusedHeadDim = 768, kMaxFusedLength = 1'000'000, kMaxFusedBatch = 2'000'000;
 
-// Some queries with all of their keys. `bias` and `visible` are optional.
+// Some queries with the keys that they may see. `bias` and `visible` are optional.
 struct Block {
   Array q, k, v, bias, visible;
   Dims batch;
@@ -35,14 +39,14 @@ bool HasFusedOperator() {
 }
 
 // The fused operator scales its bias, needs it in q's dtype, and lets it compete with the finite
-// score that it gives hidden keys. A bias therefore takes the other route.
+// score that it gives hidden keys. A bias therefore takes the other route. It has no softcap.
 bool CanFuse(const ops::Attention& op) {
-  return !op.bias && op.head_dim == op.value_dim && op.head_dim <= kMaxFusedHeadDim &&
-         std::max(op.queries, op.keys) <= kMaxFusedLength && op.batch.count <= kMaxFusedBatch &&
-         HasFusedOperator();
+  return !op.bias && op.softcap == 0 && op.head_dim == op.value_dim &&
+         op.head_dim <= kMaxFusedHeadDim && std::max(op.queries, op.keys) <= kMaxFusedLength &&
+         op.batch.count <= kMaxFusedBatch && HasFusedOperator();
 }
 
-Array Fused(Queue& queue, const Block& block, double scale) {
+Array Fused(Queue& queue, const Block& block, const ops::Attention& op) {
   // Every example counts as a batch of one head, which avoids the limit of 256 heads.
   const int64_t examples = Product(block.batch), features = block.q.dim(-1);
   const auto flat = [&](const Array& x, int64_t rows, int64_t columns) {
@@ -67,8 +71,8 @@ Array Fused(Queue& queue, const Block& block, double scale) {
   constexpr int64_t kNoWindow = std::numeric_limits<int32_t>::max(), kWholeMask = 1;
   static char layout[] = "BNSD";
   queue.Call(acl::kFlashAttentionScore, q, k, v, /*shift=*/nullptr, /*drop_mask=*/nullptr,
-             /*padding_mask=*/nullptr, hidden, /*prefix=*/nullptr, scale, /*keep=*/1.0, kNoWindow,
-             kNoWindow, /*heads=*/1, &layout[0], /*inner_precise=*/0,
+             /*padding_mask=*/nullptr, hidden, /*prefix=*/nullptr, op.scale, /*keep=*/1.0,
+             kNoWindow, kNoWindow, /*heads=*/1, &layout[0], /*inner_precise=*/0,
              /*sparse_mode=*/hidden ? kWholeMask : 0, max, sum, /*softmax=*/nullptr, out);
 
   // A row with no key, or no score above -inf, holds an average or NaN where we promise 0.
@@ -86,14 +90,22 @@ Array Matmul(Queue& queue, const Array& a, const Array& b) {
   return out;
 }
 
-Array Composed(Queue& queue, const Block& block, double scale) {
+Array Capped(Queue& queue, const Array& scores, double softcap) {
+  const Array cap = Number(queue, scores.dtype, softcap);
+  const Array squashed = queue.Empty(scores.dtype, scores.dims);
+  queue.Call(acl::kTanh, Divide(queue, scores, cap), squashed);
+  return Multiply(queue, squashed, cap);
+}
+
+Array Composed(Queue& queue, const Block& block, const ops::Attention& op) {
   const Dtype dtype = ComputeType(block.v.dtype);
   const Array zero = Number(queue, dtype, 0);
   const Array lowest = Number(queue, dtype, -std::numeric_limits<double>::infinity());
   Array scores = zero;
   if (block.q.dim(-1) > 0) {
     scores = Matmul(queue, block.q, block.k.SwapAxes(-1, -2));
-    scores = Multiply(queue, scores, Number(queue, dtype, scale));
+    scores = Multiply(queue, scores, Number(queue, dtype, op.scale));
+    if (op.softcap != 0) scores = Capped(queue, scores, op.softcap);
   }
   if (block.bias) scores = Add(queue, scores, Convert(queue, block.bias, dtype));
   if (block.visible) scores = Where(queue, block.visible, scores, lowest);
@@ -105,57 +117,73 @@ Array Composed(Queue& queue, const Block& block, double scale) {
   return Where(queue, live, Matmul(queue, weights, block.v), zero);
 }
 
-// Which keys `queries` rows may see, if the first sees up to key `diagonal`.
-Array CausalMask(Queue& queue, int64_t queries, int64_t keys, int64_t diagonal) {
-  Dims columns(keys), limits(queries);
-  std::iota(columns.begin(), columns.end(), 0);
-  std::iota(limits.begin(), limits.end(), diagonal + 1);
-  const Array column = queue.Upload(Dtype::kI64, {keys}, columns.data());
-  return Less(queue, column, queue.Upload(Dtype::kI64, {queries, 1}, limits.data()));
+// Whether i + shift < j, where i and j count the elements of arrays of these shapes.
+Array Precedes(Queue& queue, const Dims& i, int64_t shift, const Dims& j) {
+  const auto counting = [&](const Dims& dims, int64_t start) {
+    Dims values(Product(dims));
+    std::iota(values.begin(), values.end(), start);
+    return queue.Upload(Dtype::kI64, dims, values.data());
+  };
+  return Less(queue, counting(i, shift), counting(j, 0));
+}
+
+// Hides what lies outside the window of each query, if the first stands at the block's key `at`.
+void HideOutsideWindow(Queue& queue, const ops::Attention& op, int64_t at, Block& block) {
+  const auto keep = [&](const Array& seen) {
+    block.visible =
+        block.visible ? Where(queue, block.visible, seen, Bits(queue, Dtype::kBool, false)) : seen;
+  };
+  const Dims queries = {block.queries, 1}, keys = {block.keys};
+  if (at + op.right < block.keys - 1) keep(Precedes(queue, keys, -at - op.right - 1, queries));
+  if (at + block.queries - 1 > op.left) keep(Precedes(queue, queries, at - op.left - 1, keys));
 }
 
 void Attend(Queue& queue, const ops::Attention& op, const AttentionChunk& chunk, bool fused) {
   const int64_t offset = op.q_offset ? op.q_offset[chunk.offsets[op.kQOffset]] : 0;
-  const int64_t keys =
+  const int64_t length =
       op.kv_length ? std::clamp<int64_t>(op.kv_length[chunk.offsets[op.kKvLength]], 0, op.keys)
                    : op.keys;
   const Array out =
       chunk.Of(op.kOut, op.out, op.dtype, {op.queries, op.value_dim}, {op.out_row, 1});
-  if (keys == 0) return Store(queue, out, Bits(queue, op.dtype, 0));
-
-  const bool stores_scores = !fused || op.mask || op.is_banded();
-  const int64_t step =
-      stores_scores ? std::max<int64_t>(kMaxScores / keys / Product(chunk.dims()), 1) : op.queries;
+  int64_t step = op.queries;
+  if (!fused || op.mask || op.is_banded()) {
+    step = std::min(step, std::max(op.left + op.right, kMinWindowQueries));
+    const int64_t seen = std::max<int64_t>(std::min(op.KeysSeenBy(step), length), 1);
+    step = std::clamp<int64_t>(kMaxScores / seen / Product(chunk.dims()), 1, step);
+  }
   for (int64_t first = 0; first < op.queries; first += step) {
-    const int64_t queries = std::min(step, op.queries - first);
-    const auto rows = [&](int array, const void* data, Dtype dtype, int64_t columns, Dims strides) {
-      Array view = chunk.Of(array, data, dtype, {queries, columns}, strides);
-      view.offset += first * strides[0];
+    const int64_t queries = std::min(step, op.queries - first), at = first + offset;
+    const int64_t first_key = std::max<int64_t>(at - op.left, 0);
+    const int64_t keys = std::min(at + queries + op.right, length) - first_key;
+    const Array rows = out.Slice(-2, first, queries);
+    if (keys <= 0) {
+      Store(queue, rows, Bits(queue, op.dtype, 0));
+      continue;
+    }
+    const auto part = [&](int array, const void* data, Dtype dtype, Dims corner, Dims dims,
+                          Dims strides) {
+      Array view = chunk.Of(array, data, dtype, dims, strides);
+      view.offset += corner[0] * strides[0] + corner[1] * strides[1];
       return view;
     };
-    Block block{rows(op.kQ, op.q, op.dtype, op.head_dim, {op.q_row, 1}),
-                chunk.Of(op.kK, op.k, op.dtype, {keys, op.head_dim}, {op.k_row, 1}),
-                chunk.Of(op.kV, op.v, op.dtype, {keys, op.value_dim}, {op.v_row, 1}),
-                rows(op.kBias, op.bias, op.bias_dtype, keys, {op.bias_row, op.bias_column}),
-                rows(op.kMask, op.mask, Dtype::kBool, keys, {op.mask_row, op.mask_column}),
-                chunk.dims(),
-                queries,
-                keys};
-    if (op.right == 0 && first + offset < keys - 1) {
-      const Array causal = CausalMask(queue, queries, keys, first + offset);
-      block.visible = block.visible
-                          ? Where(queue, block.visible, causal, Bits(queue, Dtype::kBool, false))
-                          : causal;
-    }
-    Store(queue, out.Slice(-2, first, queries), (fused ? Fused : Composed)(queue, block, op.scale));
+    const Dims corner = {first, first_key}, scores = {queries, keys};
+    Block block{
+        part(op.kQ, op.q, op.dtype, {first, 0}, {queries, op.head_dim}, {op.q_row, 1}),
+        part(op.kK, op.k, op.dtype, {first_key, 0}, {keys, op.head_dim}, {op.k_row, 1}),
+        part(op.kV, op.v, op.dtype, {first_key, 0}, {keys, op.value_dim}, {op.v_row, 1}),
+        part(op.kBias, op.bias, op.bias_dtype, corner, scores, {op.bias_row, op.bias_column}),
+        part(op.kMask, op.mask, Dtype::kBool, corner, scores, {op.mask_row, op.mask_column}),
+        chunk.dims(),
+        queries,
+        keys};
+    HideOutsideWindow(queue, op, at - first_key, block);
+    Store(queue, rows, (fused ? Fused : Composed)(queue, block, op));
   }
 }
 
 }  // namespace
 
 void Launch(const ops::Attention& op, Queue& queue) {
-  Require(op.left == op.kUnbounded && op.right % op.kUnbounded == 0 && op.softcap == 0,
-          "Ascend takes no window and no softcap");
   if (op.value_dim == 0) return;
   // Examples go to CANN together only if they share their offset and length.
   int rank = 0;

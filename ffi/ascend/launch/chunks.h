@@ -18,16 +18,13 @@ struct Chunk {
   Dims dims() const { return {batch.dims + first_axis, batch.dims + batch.rank}; }
 
   // One of the batch's arrays: these axes, then those of an example. An axis with stride 0 gets
-  // size 1, which is how CANN's operators broadcast.
+  // size 1.
   Array Of(int array, const void* data, Dtype dtype, const Dims& example_dims,
            const Dims& example_strides) const {
     const Dims strides(batch.strides[array] + first_axis, batch.strides[array] + batch.rank);
-    Array view{data, dtype, Joined(dims(), example_dims), Joined(strides, example_strides),
-               offsets[array]};
-    for (size_t axis = 0; axis < view.dims.size(); ++axis) {
-      if (view.strides[axis] == 0 && view.dims[axis] > 1) view.dims[axis] = 1;
-    }
-    return view;
+    return Array{data, dtype, Joined(dims(), example_dims), Joined(strides, example_strides),
+                 offsets[array]}
+        .Unrepeated();
   }
 };
 

@@ -12,7 +12,7 @@ Array ImagesAt(const void* data, const ops::ColumnsShape& op) {
 }
 
 Array ColumnsAt(const void* data, const ops::ColumnsShape& op) {
-  const auto &h = op.window.h, &w = op.window.w;
+  const ops::WindowAxis &h = op.window.h, &w = op.window.w;
   return Array::Dense(data, op.dtype,
                       {op.images, op.channels * h.kernel * w.kernel, h.output * w.output});
 }
@@ -21,15 +21,12 @@ Array ColumnsAt(const void* data, const ops::ColumnsShape& op) {
 // body(pixels, rows) with what the tap reads and writes, both as [N, C, oh, ow].
 template <class Body>
 void ForEachTap(const ops::Window& window, const Array& padded, const Array& columns, Body body) {
-  const auto &h = window.h, &w = window.w;
-  const Dims dims = {padded.dim(0), padded.dim(1), h.output, w.output};
-  const Dims& by = padded.strides;
-  const int64_t places = h.output * w.output, taps = h.kernel * w.kernel;
+  const int64_t places = window.h.output * window.w.output;
+  const int64_t taps = window.h.kernel * window.w.kernel;
+  const Dims strides = {columns.strides[0], taps * places, window.w.output, 1};
   for (int64_t tap = 0; tap < taps; ++tap) {
-    const Array corner =
-        padded.Slice(2, tap / w.kernel * h.dilation, 1).Slice(3, tap % w.kernel * w.dilation, 1);
-    body(corner.View(dims, {by[0], by[1], by[2] * h.stride, w.stride}),
-         columns.Slice(1, tap, 1).View(dims, {columns.strides[0], taps * places, w.output, 1}));
+    const Array pixels = TapPixels(padded, window, tap);
+    body(pixels, columns.Slice(1, tap, 1).View(pixels.dims, strides));
   }
 }
 
@@ -50,7 +47,7 @@ void Launch(const ops::Col2im& op, Queue& queue) {
   const PlainWindow window = Simplify(op.window);
   const Array columns = Widen(queue, ColumnsAt(op.columns, op)), x = ImagesAt(op.x, op);
   if (IsFirstSeries()) {
-    const Array padded = PaddedZeros(queue, columns.dtype, x.dims, op.window);
+    const Array padded = Canvas(queue, Bits(queue, columns.dtype, 0), x.dims, op.window);
     ForEachTap(op.window, padded, columns, [&](const Array& pixels, const Array& rows) {
       Store(queue, pixels, Add(queue, pixels, rows));
     });

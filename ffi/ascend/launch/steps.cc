@@ -3,8 +3,6 @@
 #include <bit>
 #include <cmath>
 
-#include "core/error.h"
-
 namespace jax_devops::ascend {
 namespace {
 
@@ -121,7 +119,7 @@ void StoreActivated(Queue& queue, const Array& out, const Array& y, ops::Activat
     call(result);
     Store(queue, out, result);
   };
-  constexpr int64_t kTanhForm = 1;
+  constexpr int64_t kErfForm = 0, kTanhForm = 1;
   switch (activation) {
     case ops::Activation::kNone:
       return Store(queue, out, y);
@@ -130,8 +128,9 @@ void StoreActivated(Queue& queue, const Array& out, const Array& y, ops::Activat
     case ops::Activation::kGelu:
       return activate([&](const Array& result) { queue.Call(acl::kGeluV2, y, kTanhForm, result); });
     case ops::Activation::kSilu:
+      return activate([&](const Array& result) { queue.Call(acl::kSilu, y, result); });
     case ops::Activation::kGeluExact:
-      throw InvalidArgument("activation must be none, relu or gelu on Ascend");
+      return activate([&](const Array& result) { queue.Call(acl::kGeluV2, y, kErfForm, result); });
   }
 }
 

@@ -43,7 +43,7 @@ Array Reduce(Queue& queue, decltype(acl::kAny) op, const Array& x, int axis);
 // The shape of a @ b, for operands of one rank.
 Dims ProductDims(const Array& a, const Array& b);
 
-// The end of gemm and conv: stores activation(y).
+// Stores activation(y).
 void StoreActivated(Queue& queue, const Array& out, const Array& y, ops::Activation activation);
 
 }  // namespace jax_devops::ascend

@@ -87,24 +87,48 @@ Work Where(T condition, T self, T other, T out) {
   };
 }
 
+// The result of reducing one axis, once checked.
+Tensor Reduced(const Tensor& x, int axis, bool keep, T out) {
+  Sizes shape = x.shape;
+  shape[axis] = 1;
+  if (!keep) shape.erase(shape.begin() + axis);
+  return Output(out, x.type, shape);
+}
+
 Work Reduce(T self, const Sizes* axes, bool keep, T out, Types types, const Pairwise& combine) {
   const Tensor x = Input(self, types);
   const int axis = x.Axis(Integers(axes, 1)[0]);
   const int64_t length = x.shape[axis];
   ExpectOperand(length > 0, "the reduced axis is empty");
-  Sizes shape = x.shape;
-  shape[axis] = 1;
-  if (!keep) shape.erase(shape.begin() + axis);
-  const Tensor y = Output(out, x.type, shape);
+  const Tensor y = Reduced(x, axis, keep, out);
   return [=] {
     const Numbers values = x.MovedLast(axis).Load();
-    Numbers results(Count(shape));
+    Numbers results(Count(y.shape));
     for (size_t i = 0; i < values.size(); ++i) {
       Number& result = results[i / length];
       result = i % length == 0 ? values[i] : combine(result, values[i]);
     }
     y.Store(results);
   };
+}
+
+Work Sum(T self, const Sizes* axes, bool keep, Type type, T out) {
+  const Tensor x = Input(self, kReals);
+  Demand(x.type == F32 && type == F32, "only sums of float32 are modelled");
+  const int axis = x.Axis(Integers(axes, 1)[0]);
+  return [=, y = Reduced(x, axis, keep, out), length = size_t(x.shape[axis])] {
+    const std::vector<float> values = x.MovedLast(axis).LoadFloats();
+    std::vector<float> sums(Count(y.shape));
+    for (size_t i = 0; i < sums.size(); ++i) {
+      sums[i] = TreeSum(std::span(values).subspan(i * length, length));
+    }
+    y.StoreFloats(sums);
+  };
+}
+
+Work Tanh(T self, T out) {
+  const Tensor x = Input(self, kShortFloats);
+  return Map(x, Output(out, x.type, x.shape), [](float value) { return std::tanh(value); });
 }
 
 // The vendor does not say that these pass NaN on, so they do not.
@@ -120,8 +144,10 @@ OPERATOR(Mul, Binary(a, b, y, kFloats, false, std::multiplies<double>()), T a, T
 OPERATOR(Div, Binary(a, b, y, kFloats, false, std::divides<double>()), T a, T b, T y)
 OPERATOR(LtTensor, Binary(a, b, y, kReals | kIntegers, true, std::less<Number>()), T a, T b, T y)
 OPERATOR(NeTensor, Binary(a, b, y, kReals, true, std::not_equal_to<Number>()), T a, T b, T y)
+OPERATOR(Tanh, Tanh(x, y), T x, T y)
 OPERATOR(IsFinite, IsFinite(x, y), T x, T y)
 OPERATOR(SWhere, Where(condition, a, b, y), T condition, T a, T b, T y)
+OPERATOR(ReduceSum, Sum(x, axes, keep, type, y), T x, const Sizes* axes, bool keep, Type type, T y)
 OPERATOR(Any, Reduce(x, axes, keep, y, AnyOf(BOOL), Larger), T x, const Sizes* axes, bool keep, T y)
 OPERATOR(Amax, Reduce(x, axes, keep, y, kReals, Larger), T x, const Sizes* axes, bool keep, T y)
 OPERATOR(Amin, Reduce(x, axes, keep, y, kReals, Smaller), T x, const Sizes* axes, bool keep, T y)

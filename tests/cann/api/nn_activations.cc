@@ -38,9 +38,13 @@ Work Gelu(T x, int64_t approximate, T y) {
   ExpectOperand(approximate == 0 || approximate == 1, "approximate is 0 or 1");
   return Unary(x, y, kShortFloats, [approximate](double value) {
     const double cubic = std::sqrt(2 / M_PI) * (value + 0.044715 * value * value * value);
-    return value / 2 * (1 + (approximate ? std::tanh(cubic) : std::erf(value / M_SQRT2)));
+    // Far below 0, no chip's erf form keeps its relative precision. This is the 950's.
+    const float erf = std::erf(value / M_SQRT2);
+    return value / 2 * (1 + (approximate ? std::tanh(cubic) : erf));
   });
 }
+
+Number Silu(float x) { return x / (1 + std::exp(-x)); }
 
 Work Softmax(T self, int64_t dim, T out) {
   const Tensor x = Input(self, kFloats), y = Output(out, x.type, x.shape);
@@ -91,6 +95,7 @@ OPERATOR(Relu, Unary(x, y, kShortFloats | AnyOf(I8, U8, I32, I64), Positive), T 
 OPERATOR(LeakyRelu, LeakyRelu(x, slope, y), T x, const Scalar* slope, T y)
 OPERATOR(Celu, Celu(x, alpha, y), T x, const Scalar* alpha, T y)
 OPERATOR(GeluV2, Gelu(x, approximate, y), T x, int64_t approximate, T y)
+OPERATOR(Silu, Unary(x, y, kShortFloats, Silu), T x, T y)
 OPERATOR(Softmax, Softmax(x, dim, y), T x, int64_t dim, T y)
 OPERATOR(BatchNorm, BatchNorm(x, {weight, bias, mean, variance}, training, epsilon, y), T x,
          T weight, T bias, T mean, T variance, bool training, double /*momentum*/, double epsilon,

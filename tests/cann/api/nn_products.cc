@@ -9,7 +9,7 @@ using namespace npu;
 namespace {
 
 using T = const Tensor*;
-using Pair = const Sizes*;
+using Ints = const Sizes*;
 
 Work Matmul(T self, T other, T out, int8_t math_type) {
   const Tensor a = Input(self, kShortFloats), b = Input(other, AnyOf(a.type));
@@ -39,13 +39,13 @@ Work Matmul(T self, T other, T out, int8_t math_type) {
   };
 }
 
-void Convolve(const Tensor& x, const Tensor& w, const std::vector<float>& bias,
-              const Sliding& window, int64_t groups, const Tensor& y) {
+std::vector<float> Convolve(const Tensor& x, const Tensor& w, const Sliding& window,
+                            int64_t groups) {
   const auto pixels = x.LoadFloats(), weights = w.LoadFloats();
   const Sizes sources = window.Sources();
   const int64_t depth = w.shape[1], filters = w.shape[0] / groups, places = Count(window.output);
   const int64_t k = depth * window.taps(), plane = Count(window.size);
-  std::vector<float> sums(Count(y.shape)), columns(k * places);
+  std::vector<float> sums(x.shape[0] * w.shape[0] * places), columns(k * places);
   for (int64_t slab = 0; slab < x.shape[0] * groups; ++slab) {
     float* column = columns.data();
     for (int64_t channel = slab * depth; channel < (slab + 1) * depth; ++channel) {
@@ -54,39 +54,127 @@ void Convolve(const Tensor& x, const Tensor& w, const std::vector<float>& bias,
     MultiplyAdd(&weights[slab % groups * filters * k], columns.data(),
                 &sums[slab * filters * places], filters, k, places);
   }
-  for (size_t i = 0; !bias.empty() && i < sums.size(); ++i)
-    sums[i] += bias[i / places % bias.size()];
-  y.StoreFloats(sums);
+  return sums;
 }
 
-Work Convolution(T input, T weight, T bias, Pair stride, Pair padding, Pair dilation,
-                 bool transposed, int64_t groups, T out, int8_t math_type) {
-  const Tensor x = Input(input, kShortFloats, NCHW), w = Input(weight, AnyOf(x.type), NCHW);
-  ExpectCube(x.type, math_type);
-  Demand(!transposed && x.rank() == 4 && w.rank() == 4, "only plain 2-D convolution is modelled");
-  ExpectOperand(groups >= 1 && groups <= 65535 && w.shape[0] % groups == 0 && w.shape[1] > 0 &&
-                    w.shape[1] * groups == x.shape[1],
-                "the groups do not fit the channels");
-  Sliding window{{x.shape[2], x.shape[3]},
-                 {w.shape[2], w.shape[3]},
-                 Integers(dilation, 2),
-                 Integers(padding, 2),
-                 Integers(stride, 2)};
+// `window` slides over the result, and x has its outputs.
+std::vector<float> ConvolveTransposed(const Tensor& x, const Tensor& w, const Sliding& window,
+                                      int64_t groups) {
+  const auto pixels = x.LoadFloats(), weights = w.LoadFloats();
+  const Sizes sources = window.Sources();
+  const int64_t depth = w.shape[1], filters = w.shape[0] / groups, places = Count(window.output);
+  const int64_t k = depth * window.taps(), plane = Count(window.size);
+  std::vector<float> sums(x.shape[0] * groups * depth * plane), transposed(weights.size());
+  for (int64_t i = 0; i < std::ssize(weights); ++i) {
+    transposed[(i / k / filters * k + i % k) * filters + i / k % filters] = weights[i];
+  }
+  for (int64_t slab = 0; slab < x.shape[0] * groups; ++slab) {
+    std::vector<float> columns(k * places);
+    MultiplyAdd(&transposed[slab % groups * k * filters], &pixels[slab * filters * places],
+                columns.data(), k, filters, places);
+    const float* column = columns.data();
+    for (int64_t channel = slab * depth; channel < (slab + 1) * depth; ++channel) {
+      for (int64_t source : sources) {
+        if (source >= 0) sums[channel * plane + source] += *column;
+        ++column;
+      }
+    }
+  }
+  return sums;
+}
+
+// The table of constraints on the operator's page, and its source's checks of a transposed one.
+void ExpectLimits(const Sliding& window, bool transposed) {
+  const bool is_950 = TheMachine().chip == Chip::k950;
+  const int rank = static_cast<int>(window.size.size());
+  for (int axis = 0; axis < rank; ++axis) {
+    const int64_t kernel = window.kernel[axis], stride = window.stride[axis];
+    const int64_t dilation = window.dilation[axis], padding = window.padding[axis];
+    if (transposed && is_950) continue;
+    if (transposed) ExpectOperand(dilation <= 255, "the dilation exceeds 255");
+    if (axis < rank - 2) {
+      ExpectOperand(!is_950 || std::max({stride, dilation, padding}) <= 1'000'000,
+                    "a value for D exceeds 1000000");
+      ExpectOperand(!transposed || std::max(stride, padding) <= 255, "a value for D exceeds 255");
+      ExpectOperand(!transposed || stride <= kernel, "cannot support stride_d > kernel_d");
+      continue;
+    }
+    ExpectOperand(padding <= 255, "the padding exceeds 255");
+    if (rank == 3) {
+      ExpectOperand(stride <= 63 && dilation <= 255, "the stride exceeds 63, or the dilation 255");
+    }
+    if (transposed) {
+      const int64_t backward = (kernel - 1) * dilation - padding;
+      ExpectOperand(kernel <= 255, "a side of the kernel exceeds 255");
+      ExpectOperand(backward <= 255 && (rank < 3 || backward >= 0), "bad backward padding");
+    } else if (is_950 || rank == 3) {
+      ExpectOperand(kernel <= 511, "a side of the kernel exceeds 511");
+    }
+  }
+}
+
+// Sets the size that a transposed convolution of `input` has.
+void CompleteTransposed(Sliding& window, const Sizes& input, const Sizes& extra) {
+  for (size_t axis = 0; axis < input.size(); ++axis) {
+    const int64_t stride = window.stride[axis], dilation = window.dilation[axis];
+    ExpectOperand(input[axis] > 0, "the input is empty");
+    ExpectOperand(extra[axis] >= 0 && extra[axis] < std::max(stride, dilation),
+                  "the output padding is not below the stride or the dilation");
+    window.size[axis] = (input[axis] - 1) * stride - 2 * window.padding[axis] +
+                        dilation * (window.kernel[axis] - 1) + extra[axis] + 1;
+  }
   window.Complete();
-  ExpectOperand(std::max(window.padding[0], window.padding[1]) <= 255, "the padding exceeds 255");
-  ExpectOperand(TheMachine().chip != Chip::k950 || std::max(w.shape[2], w.shape[3]) <= 511,
-                "a side of the kernel exceeds 511");
+  window.output = input;
+}
+
+Work Convolution(T input, T weight, T bias, Ints stride, Ints padding, Ints dilation,
+                 bool transposed, Ints output_padding, int64_t groups, T out, int8_t math_type) {
+  Expect(input, kNullOperand, "the input is null");
+  const int rank = input->rank() - 2;
+  Demand(rank == 2 || rank == 3, "only 2-D and 3-D convolution are modelled");
+  ExpectOperand(TheMachine().chip != Chip::k910 || (rank == 2 && !transposed),
+                "the vendor does not promise this on the 910");
+  const Format format = rank == 2 ? NCHW : NCDHW;
+  const Tensor x = Input(input, kShortFloats, format), w = Input(weight, AnyOf(x.type), format);
+  ExpectCube(x.type, math_type);
+  ExpectOperand(w.rank() == x.rank() && Count(w.shape) > 0, "the weight has a bad shape");
+  const int64_t channels = w.shape[1] * groups, filters = w.shape[0];
+  ExpectOperand(groups >= 1 && groups <= 65535 && filters % groups == 0 &&
+                    x.shape[1] == (transposed ? filters : channels),
+                "the groups do not fit the channels");
+  const Sizes image(x.shape.begin() + 2, x.shape.end());
+  Sliding window{image,
+                 {w.shape.begin() + 2, w.shape.end()},
+                 Integers(dilation, rank),
+                 Integers(padding, rank),
+                 Integers(stride, rank)};
+  transposed ? CompleteTransposed(window, image, Integers(output_padding, rank))
+             : window.Complete();
+  ExpectLimits(window, transposed);
+  const Sizes& spatial = transposed ? window.size : window.output;
+  const Sizes shape = Images(x.shape[0], transposed ? channels : filters, spatial);
   const Tensor b = bias ? Input(bias, AnyOf(x.type)) : Tensor{{0}, {1}, 0, F32, ND, nullptr};
-  ExpectOperand(!bias || b.shape == Sizes{w.shape[0]}, "the bias does not match the filters");
-  const Tensor y =
-      Output(out, x.type, {x.shape[0], w.shape[0], window.output[0], window.output[1]}, NCHW);
-  return [=] { Convolve(x, w, b.LoadFloats(), window, groups, y); };
+  ExpectOperand(!bias || b.shape == Sizes{shape[1]}, "the bias does not match the output");
+  const bool adds_bias_apart = transposed && rank == 3 && TheMachine().chip != Chip::k950;
+  return [=, y = Output(out, x.type, shape, format), places = Count(spatial)] {
+    std::vector<float> sums = (transposed ? ConvolveTransposed : Convolve)(x, w, window, groups);
+    if (adds_bias_apart) {
+      y.StoreFloats(sums);
+      sums = y.LoadFloats();
+    }
+    const std::vector<float> biases = b.LoadFloats();
+    for (size_t i = 0; !biases.empty() && i < sums.size(); ++i) {
+      sums[i] += biases[i / places % biases.size()];
+    }
+    y.StoreFloats(sums);
+  };
 }
 
 }  // namespace
 
 OPERATOR(Matmul, Matmul(a, b, y, math_type), T a, T b, T y, int8_t math_type)
 OPERATOR(Convolution,
-         Convolution(x, w, bias, stride, padding, dilation, transposed, groups, y, math_type), T x,
-         T w, T bias, Pair stride, Pair padding, Pair dilation, bool transposed,
-         Pair /*output_padding*/, int64_t groups, T y, int8_t math_type)
+         Convolution(x, w, bias, stride, padding, dilation, transposed, output_padding, groups, y,
+                     math_type),
+         T x, T w, T bias, Ints stride, Ints padding, Ints dilation, bool transposed,
+         Ints output_padding, int64_t groups, T y, int8_t math_type)

@@ -1,6 +1,7 @@
 #include "device/operator.h"
 
 #include <cstring>
+#include <utility>
 
 #include "device/memory.h"
 
@@ -90,8 +91,18 @@ Work Map(const Tensor& x, const Tensor& y, const std::function<Number(Number)>& 
   };
 }
 
+float TreeSum(std::span<const float> terms) {
+  if (terms.size() < 2) return terms.empty() ? 0 : terms[0];
+  return TreeSum(terms.first(terms.size() / 2)) + TreeSum(terms.subspan(terms.size() / 2));
+}
+
+Sizes Images(int64_t count, int64_t channels, Sizes spatial) {
+  spatial.insert(spatial.begin(), {count, channels});
+  return spatial;
+}
+
 void Sliding::Complete() {
-  for (int axis : {0, 1}) {
+  for (size_t axis = 0; axis < size.size(); ++axis) {
     ExpectOperand(size[axis] > 0 && kernel[axis] > 0 && dilation[axis] > 0 && stride[axis] > 0 &&
                       padding[axis] >= 0,
                   "a size of the window or the image is not positive");
@@ -104,11 +115,19 @@ void Sliding::Complete() {
 Sizes Sliding::Sources() const {
   Sizes sources;
   for (int64_t tap = 0; tap < taps(); ++tap) {
-    for (int64_t at = 0; at < output[0] * output[1]; ++at) {
-      const int64_t y = at / output[1] * stride[0] + tap / kernel[1] * dilation[0] - padding[0];
-      const int64_t x = at % output[1] * stride[1] + tap % kernel[1] * dilation[1] - padding[1];
-      sources.push_back(y >= 0 && y < size[0] && x >= 0 && x < size[1] ? y * size[1] + x : -1);
+    Sizes reads = {0};
+    int64_t later_taps = taps();
+    for (size_t axis = 0; axis < size.size(); ++axis) {
+      later_taps /= kernel[axis];
+      const int64_t first = tap / later_taps % kernel[axis] * dilation[axis] - padding[axis];
+      for (int64_t outer : std::exchange(reads, {})) {
+        for (int64_t step = 0; step < output[axis]; ++step) {
+          const int64_t at = first + step * stride[axis];
+          reads.push_back(outer >= 0 && at >= 0 && at < size[axis] ? outer * size[axis] + at : -1);
+        }
+      }
     }
+    sources.insert(sources.end(), reads.begin(), reads.end());
   }
   return sources;
 }

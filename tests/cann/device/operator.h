@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 
 #include "device/machine.h"
 #include "device/tensor.h"
@@ -33,12 +34,18 @@ void ExpectCube(Type type, int8_t math_type);
 
 Work Map(const Tensor& x, const Tensor& y, const std::function<Number(Number)>& function);
 
-// A sliding window over [H, W] planes. Each member is (height, width).
+// In float32, by halves, as the vector unit adds.
+float TreeSum(std::span<const float> terms);
+
+// The shape [N, C, spatial...].
+Sizes Images(int64_t count, int64_t channels, Sizes spatial);
+
+// A sliding window over planes. Each member has a value for each of their axes.
 struct Sliding {
   Sizes size, kernel, dilation, padding, stride, output = {};
   // Checks the other members, and sets `output`.
   void Complete();
-  int64_t taps() const { return kernel[0] * kernel[1]; }
+  int64_t taps() const { return Count(kernel); }
   // For each tap and then each output, the pixel that it reads, or -1 for padding.
   Sizes Sources() const;
 };
