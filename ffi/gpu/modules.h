@@ -36,9 +36,10 @@ inline constexpr std::pair<std::string_view, std::string_view> kModules[] = {
     {"gemm", "gemm gemm_narrow product_passes"},
     {"activate", "activate"},
     {"activate_grad", "activate"},
-    {"conv", "conv gemm depthwise product_passes"},
-    {"conv_input_grad", "conv gemm depthwise product_passes zero"},
-    {"conv_weight_grad", "conv gemm depthwise product_passes zero"},
+    {"conv", "conv conv3d depthwise product_passes"},
+    {"conv_transpose", "conv conv3d depthwise product_passes zero"},
+    {"conv_input_grad", "conv conv3d depthwise product_passes zero"},
+    {"conv_weight_grad", "conv conv3d depthwise product_passes zero"},
     {"attention", "attention attention_decode attention_plain"},
     {"attention_grad", "attention_grad attention_plain zero"},
 };

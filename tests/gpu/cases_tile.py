@@ -23,17 +23,31 @@ def gemm(name, dtype, m, n, k, transposes="nn", c=None, batch=(), b_dtype=None, 
     return sample(label, on_the_tile, a, b, c, trans_a=trans_a, trans_b=trans_b, **options)
 
 
-def conv(name, dtype, layout, image, filters, kernel, *, fused=False, **options):
-    """`image` is (N, C, H, W) in either layout. A `fused` one must keep the image's size."""
+def conv(name, dtype, layout, image, filters, kernel, *, fused=False, shared="", **options):
+    """`image` is (N, C, ...) in any layout.
+
+    A `fused` one must keep the image's size. Its residual broadcasts along the axes in `shared`.
+    """
     (n, channels, *size), per_group = image, image[1] // options.get("groups", 1)
-    last = layout == "NHWC"
+    last = layout.endswith("C")
     x, y = ((n, *size, c) if last else (n, c, *size) for c in (channels, filters))
     w = (*kernel, per_group, filters) if last else (filters, per_group, *kernel)
     if fused:
-        options |= {"bias": normal((filters,), dtype), "residual": normal(y, dtype)}
+        residual = tuple(1 if axis in shared else n for axis, n in zip(layout, y, strict=True))
+        options |= {"bias": normal((filters,), dtype), "residual": normal(residual, dtype)}
         options |= {"padding": "SAME", "activation": "gelu"}
     name = f"conv-{name}-{layout}-{dtype}"
     return sample(name, jd.conv, normal(x, dtype), normal(w, dtype, 0.2), layout=layout, **options)
+
+
+def conv_transpose(name, dtype, layout, image, filters, kernel, **options):
+    (n, channels, *size), per_group = image, filters // options.get("groups", 1)
+    x, w = (n, channels, *size), (channels, per_group, *kernel)
+    if layout.endswith("C"):
+        x, w = (n, *size, channels), (*kernel, per_group, channels)
+    operands = normal(x, dtype), normal(w, dtype, 0.2), normal((filters,), dtype)
+    name = f"conv_transpose-{name}-{layout}-{dtype}"
+    return sample(name, jd.conv_transpose, *operands, layout=layout, activation="silu", **options)
 
 
 def mapped_conv(x, w, backend):
@@ -41,6 +55,8 @@ def mapped_conv(x, w, backend):
 
 
 STRIDED = {"stride": (2, 3), "dilation": (1, 2), "padding": ((1, 2), (3, 0)), "grad": True}
+DEEP = {"stride": (2, 1, 2), "dilation": (1, 2, 1), "padding": ((2, 1), 1, (0, 1)), "grad": True}
+FAR = (2**30, 1, 1)
 
 CASES = [
     # Three stages and a bit, so that each buffer is reused.
@@ -109,4 +125,30 @@ CASES = [
     conv("depthwise", "bfloat16", "NCHW", (1, 4, 9, 11), 4, (3, 3), groups=2, fused=True),
     conv("depthwise", "float32", "NCHW", (2, 2, 50, 47), 2, (3, 3), groups=2, padding=1, grad=True),
     conv("depthwise", "float64", "NHWC", (2, 3, 9, 11), 6, (4, 2), groups=3, **STRIDED),
+    # Volumes.
+    conv("large", "float16", "NDHWC", (2, 8, 3, 8, 10), 248, (3, 2, 2), fused=True, shared="DW"),
+    conv("large", "bfloat16", "NCDHW", (2, 8, 3, 10, 8), 248, (2, 3, 2), fused=True, shared="NH"),
+    conv("large", "float32", "NDHWC", (4, 4, 3, 8, 10), 124, (3, 2, 3), fused=True),
+    conv("small", "float16", "NCDHW", (2, 3, 4, 5, 6), 10, (3, 2, 3), **DEEP),
+    conv("small", "bfloat16", "NDHWC", (2, 16, 4, 5, 6), 16, (3, 2, 2), groups=2, **DEEP),
+    conv("pointwise", "float32", "NCDHW", (2, 8, 2, 3, 2), 8, (1, 1, 1), fused=True, shared="C"),
+    conv("plain", "float64", "NCDHW", (2, 3, 4, 5, 6), 5, (3, 2, 2), **DEEP),
+    *(
+        conv("far", dtype, "NDHWC", (1, 3, 2, 3, 4), 5, (1, 2, 2), stride=FAR, padding=FAR)
+        for dtype in TILED
+    ),
+    conv("depthwise", "float16", "NDHWC", (2, 8, 4, 5, 6), 8, (3, 2, 4), groups=8, **DEEP),
+    conv("depthwise", "bfloat16", "NCDHW", (2, 2, 4, 5, 6), 4, (2, 2, 2), groups=2, **DEEP),
+    conv("depthwise", "float32", "NCDHW", (2, 1, 9, 20, 25), 1, (3, 1, 2), padding=1, grad=True),
+    conv("depthwise", "float64", "NDHWC", (2, 2, 4, 5, 6), 3, (3, 2, 2), **DEEP),
+    # Lines, and residuals that broadcast along the axis that is stored in packs, or another.
+    conv("small", "bfloat16", "NCW", (3, 9, 40), 12, (3,), fused=True, shared="W", grad=True),
+    conv("small", "float16", "NWC", (3, 8, 21), 16, (3,), fused=True, shared="C"),
+    conv("split", "float32", "NHWC", (2, 128, 3, 2), 8, (3, 3), groups=2, fused=True, shared="H"),
+    conv("depthwise", "float16", "NWC", (2, 16, 21), 16, (4,), groups=16, fused=True, shared="C"),
+    conv("depthwise", "float32", "NCW", (9, 3, 21), 6, (4,), groups=3, fused=True, shared="N"),
+    conv_transpose("small", "float16", "NHWC", (2, 16, 5, 4), 24, (4, 3), stride=2, padding=1),
+    conv_transpose("gaps", "bfloat16", "NCHW", (2, 6, 4, 3), 10, (2, 1), stride=(3, 2), groups=2),
+    conv_transpose("gaps", "float32", "NDHWC", (2, 4, 2, 3, 3), 8, (1, 2, 3), stride=2, grad=True),
+    conv_transpose("depthwise", "float16", "NWC", (2, 8, 11), 8, (2,), stride=3, groups=8),
 ]

@@ -1,6 +1,7 @@
 """Typical calls, scaled to the emulator's four compute units, and the limits that they keep."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -79,6 +80,14 @@ def _conv(dtype, layout, filters, grad=False, images=2, size=16, channels=32):
     return Workload(case, dtype, (6 if grad else 2) * images * size**2 * 9 * channels * filters)
 
 
+def _conv3d(dtype):
+    x, w = (1, 4, 8, 8, 16), (3, 3, 3, 16, 64)
+    name = _label("conv and gradients", dtype, "NDHWC", x, w)
+    arrays = normal(x, dtype), normal(w, dtype)
+    case = sample(name, jd.conv, *arrays, padding=1, layout="NDHWC", grad=True)
+    return Workload(case, dtype, 6 * math.prod(x[:-1]) * math.prod(w))
+
+
 def _attention(dtype, queries, keys, head_dim, grad=False):
     q, k = normal((queries, head_dim), dtype), normal((keys, head_dim), dtype)
     name = _label(
@@ -96,6 +105,7 @@ def _products(dtype):
     for layout in ("NHWC", "NCHW"):
         yield _conv(dtype, layout, 256)
         yield _conv(dtype, layout, 64, grad=True)
+    yield _conv3d(dtype)
     for head_dim in (64, 128, 256):
         yield _attention(dtype, 256, 256, head_dim, grad=True)
     yield _attention(dtype, 1, 2048, 128)

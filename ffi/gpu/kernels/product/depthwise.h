@@ -14,7 +14,7 @@ struct ConvAxis {
 // The strides of an image array, whose outer axis is the image, or of weights, where it is the
 // filter.
 struct Strides {
-  int64_t outer, group, y, x, channel;
+  int64_t outer, group, z, y, x, channel;
 };
 
 // A thread computes this many rows of one column, so that it loads each weight once for all. Packs
@@ -30,17 +30,17 @@ struct DepthwiseParams {
   const void* bias;
   const void* residual;
   void* y;
-  Strides x_strides, w_strides, y_strides;
-  ConvAxis down, across;
+  Strides x_strides, w_strides, y_strides, residual_strides;
+  ConvAxis deep, down, across;
   int64_t channels;     // Per group.
   WideDivisor filters;  // Per group.
   ops::Activation activation;
-  // Within an image, a thread's index has the digits (rows, column, filter or pack of them) if
+  // Within a frame, a thread's index has the digits (rows, column, filter or pack of them) if
   // `channels_last`, and else (filter, rows, column).
   bool channels_last;
   Radix<int64_t> radix;
   int64_t image_threads;
-  WideDivisor image_blocks;
+  WideDivisor image_blocks, frames;  // A block's index has these digits, and then its image.
   LoopNest<Product::kArrays> batch;
 };
 
@@ -56,13 +56,13 @@ struct DepthwiseGradParams {
   void* partials;  // [example][split][weights], laid out like dw; or null with one split.
   int64_t weights;
   Strides x_strides, dy_strides, dw_strides;
-  ConvAxis down, across;
-  Radix<int64_t> pixel_radix;  // (image, y, x)
+  ConvAxis deep, down, across;
+  Radix<int64_t, 4> pixel_radix;  // (image, y, x), or in a volume (image, z, y, x).
   int64_t pixels, split_pixels;
   Radix<int64_t> plane_radix;  // A plane of taps is (group, channel, filter).
   int64_t planes;
   int lane_bits;  // A block takes 2^lane_bits planes, one per neighbouring thread.
-  enum { kPlane, kTapY, kTapX, kSlice, kPlaces };
+  enum { kPlane, kTapZ, kTapY, kTapX, kSlice, kPlaces };
   LoopNest<kPlaces> blocks;
   WideDivisor splits;
   LoopNest<kArrays> batch;

@@ -11,13 +11,13 @@ namespace jax_devops::gpu::product {
 inline constexpr int64_t kPaddingRow = -1;
 
 // Where a row starts in the result, or kPaddingRow, and in the residual.
-struct RowOffsets {
+struct alignas(kRowOffsetsBytes) RowOffsets {
   int64_t out, residual;
 };
 
 JAX_DEVOPS_DEVICE RowOffsets FindRow(const Output& out, int64_t row) {
   if (out.linear_rows) return {row * out.row_steps.last, row * out.residual_steps.last};
-  const Digits<int64_t> digits = Split(row, out.row_radix);
+  const auto digits = Split(row, out.row_radix);
   return {digits.last < out.last_limit ? digits.Dot(out.row_steps) : kPaddingRow,
           digits.Dot(out.residual_steps)};
 }
@@ -78,10 +78,12 @@ class Epilogue {
   JAX_DEVOPS_DEVICE static void Run(const Product& p, const Work& found, typename B::Sums sums) {
     // Beside a large async tile's sums, there were no registers to keep it in.
     const Work work = B::kLarge && B::kAsync ? FindWork<B>(p) : found;
+    // Found once for each row, so that the loop below holds no divisors in registers.
+    if (ThreadIndex() < B::kRows)
+      Memory().starts[ThreadIndex()] = FindRow(p.out, work.row + ThreadIndex());
 #pragma nounroll
     for (int band = 0; band < B::kDown; ++band) {
-      const int64_t first_row = work.row + band * B::kBandRows;
-      if (first_row >= p.m) return;
+      if (work.row + band * B::kBandRows >= p.m) return;
       if (band > 0) Barrier();
       Deposit(sums.of[0], p.out.rows_fastest);
       // Registers cannot be indexed, so the next band moves up.
@@ -92,9 +94,9 @@ class Epilogue {
       }
       Barrier();
       if (!B::kPlain && (p.out.packed || p.partials)) {
-        Drain<kPackSize<T>>(p, work, first_row);
+        Drain<kPackSize<T>>(p, work, band);
       } else {
-        Drain<1>(p, work, first_row);
+        Drain<1>(p, work, band);
       }
     }
   }
@@ -104,11 +106,17 @@ class Epilogue {
   using Sum = Compute<T>;
   using Layout = tile::Layout<T>;
   using Band = OperandTile<Sum, B::kBandRows, B::kColumns>;
-  static_assert(sizeof(Band) <= SharedBytes(B::kShape, sizeof(T)));
+  struct Shared {
+    Band band;
+    RowOffsets starts[B::kRows];
+  };
+  static_assert(sizeof(Shared) <= SharedBytes(B::kShape, sizeof(T)) && B::kRows <= kThreads);
+
+  JAX_DEVOPS_DEVICE static Shared& Memory() { return *DynamicShared<Shared>(); }
 
   JAX_DEVOPS_DEVICE static void Deposit(const tile::Accumulator<T> (&sums)[B::kAcross],
                                         bool rows_fastest) {
-    Band& band = *DynamicShared<Band>();
+    Band& band = Memory().band;
     const int row = B::WaveRow() + Layout::Row(LaneIndex(), 0);
     const int column = B::WaveColumn() + Layout::Column(LaneIndex(), 0);
     if (rows_fastest) {
@@ -140,7 +148,8 @@ class Epilogue {
 
   // A thread keeps its place on the fastest axis, and walks along the other.
   template <int N>
-  JAX_DEVOPS_DEVICE static void Drain(const Product& p, const Work& work, int64_t first_row) {
+  JAX_DEVOPS_DEVICE static void Drain(const Product& p, const Work& work, int band) {
+    const int64_t first_row = work.row + band * B::kBandRows;
     const bool by_rows = p.out.rows_fastest;
     const int width = by_rows ? B::kBandRows : B::kColumns;
     const int shift = by_rows ? __builtin_ctz(B::kBandRows / N) : __builtin_ctz(B::kColumns / N);
@@ -148,13 +157,11 @@ class Epilogue {
     const int rows = Min<int64_t>(p.m - first_row, B::kBandRows);
     const int columns = Min<int64_t>(p.n - work.column, B::kColumns);
     if (fast >= (by_rows ? rows : columns)) return;
-    const Sum* band = DynamicShared<Sum>() + fast;
-    RowOffsets starts = {};
-    bool stale = true;
+    const Sum* sums = Memory().band.data() + fast;
 #pragma nounroll
     for (int slow = ThreadIndex() >> shift; slow < (by_rows ? columns : rows);
          slow += kThreads >> shift) {
-      const Pack<Sum, N> values = LoadPack<N>(band + slow * (width + kPackSize<Sum>));
+      const Pack<Sum, N> values = LoadPack<N>(sums + slow * (width + kPackSize<Sum>));
       const int64_t row = first_row + (by_rows ? fast : slow);
       const int64_t column = work.column + (by_rows ? slow : fast);
       if ((N > 1 || B::kPlain) && p.partials) {
@@ -163,8 +170,7 @@ class Epilogue {
                   values);
         continue;
       }
-      if (stale) starts = FindRow(p.out, row);
-      stale = !by_rows;
+      const RowOffsets starts = Memory().starts[band * B::kBandRows + (by_rows ? fast : slow)];
       Emit<T, N>(p.out, work.offsets, row, starts, column, values);
     }
   }

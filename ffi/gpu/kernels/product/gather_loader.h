@@ -17,13 +17,13 @@ class ElementCopy {
 // Streams the tiles of one side of a Gather, in runs of kRun elements that are neighbours in
 // memory. Whichever way the tile lies, a thread copies one term of several rows or columns: it
 // finds those once, and splits only one index per tile.
-template <class T, int kRun, class Index, Side kSide, int kOuter, int kDepth>
+template <class T, int kRun, class Index, int kAxes, Side kSide, int kOuter, int kDepth>
 class GatherLoader {
  public:
   static constexpr bool kAsync = tile::kAsyncCopies && kRun > 1;
   using Tile = OperandTile<T, kOuter, kDepth>;
 
-  JAX_DEVOPS_DEVICE GatherLoader(const Gather<Index>& gather, const T* array, Major major,
+  JAX_DEVOPS_DEVICE GatherLoader(const Gather<Index, kAxes>& gather, const T* array, Major major,
                                  int64_t first_outer, int64_t size, int64_t first_term)
       : gather_(gather), major_(major) {
     constexpr unsigned kTermRuns = kDepth / kRun, kOuterRuns = kOuterStep / kRun;
@@ -38,10 +38,15 @@ class GatherLoader {
     } else {
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) {
-        const Digits<Index> row = Split<Index>(first_outer + outer + i * kOuterStep, gather.rows);
-        starts_[i] = {array + gather.origin + row.Dot(gather.a_rows.offset),
-                      i * kOuterStep < outers_ ? gather.y + row.Dot(gather.a_rows.y) : kFarOutside,
-                      gather.x + row.Dot(gather.a_rows.x)};
+        const auto row = Split<Index>(first_outer + outer + i * kOuterStep, gather.rows.radix);
+        starts_[i].address = array + gather.origin + Early(row.Dot(gather.rows.offset));
+#pragma unroll
+        for (int axis = 0; axis < kAxes; ++axis) {
+          starts_[i].position[axis] =
+              Early(gather.start[axis] +
+                    Along(axis, row, !gather.taps_are_terms) * gather.rows.along[axis]);
+        }
+        if (i * kOuterStep >= outers_) starts_[i].position[0] = kFarOutside;
       }
     }
   }
@@ -49,7 +54,7 @@ class GatherLoader {
   JAX_DEVOPS_DEVICE Major major() const { return major_; }
 
   JAX_DEVOPS_DEVICE void Start(Tile& tile, int terms) {
-    const Digits<Index> term = Split(term_, gather_.terms);
+    const auto term = Split(term_, gather_.terms.radix);
     term_ += kDepth;
     if constexpr (kSide == Side::kB) {
       const T* from = starts_[0].address + term.Dot(gather_.b_terms);
@@ -60,13 +65,20 @@ class GatherLoader {
                          i * kOuterStep < outers);
       }
     } else {
-      const int64_t offset = term.Dot(gather_.a_terms.offset);
-      const Index y = k_ < terms ? term.Dot(gather_.a_terms.y) : kFarOutside;
-      const Index x = term.Dot(gather_.a_terms.x);
+      const int64_t offset = term.Dot(gather_.terms.offset);
+      Index moved[kAxes];
+#pragma unroll
+      for (int axis = 0; axis < kAxes; ++axis) {
+        moved[axis] = Along(axis, term, gather_.taps_are_terms) * gather_.terms.along[axis];
+      }
+      if (k_ >= terms) moved[0] = kFarOutside;
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) {
-        const bool inside =
-            Below(starts_[i].y + y, gather_.height) & int{Below(starts_[i].x + x, gather_.width)};
+        bool inside = true;
+#pragma unroll
+        for (int axis = 0; axis < kAxes; ++axis) {
+          inside &= Below(starts_[i].position[axis] + moved[axis], gather_.size[axis]);
+        }
         copies_[i].Start(Place(tile, i), starts_[i].address + offset, inside);
       }
     }
@@ -90,18 +102,34 @@ class GatherLoader {
     return uint64_t(i) < uint64_t(end);
   }
 
+  // Keeps AMD's compiler from putting off the rows' arithmetic until it has loaded the terms'
+  // steps. With four digits of 64 bits, the scalar registers do not hold both.
+  template <class Value>
+  JAX_DEVOPS_DEVICE static Value Early(Value value) {
+#if defined(__AMDGCN__)
+    if constexpr (sizeof(Index) == 8 && kAxes == 3) asm volatile("" : "+v"(value));
+#endif
+    return value;
+  }
+
+  // Which of an index's digits moves along `axis`.
+  JAX_DEVOPS_DEVICE static Index Along(int axis, const Digits<Index, kAxes + 1>& digits,
+                                       bool taps) {
+    return taps ? digits[axis] : digits[axis + 1];
+  }
+
   JAX_DEVOPS_DEVICE T* Place(Tile& tile, int copy) const {
     const int step = major_ == Major::kDepth ? Tile::Pitch(Major::kDepth) : 1;
     return tile.data() + place_ + copy * kOuterStep * step;
   }
 
-  const Gather<Index>& gather_;
+  const Gather<Index, kAxes>& gather_;
   const Major major_;
   int k_, place_, outers_;
   Index term_;
   struct {
     const T* address;
-    Index y, x;
+    Index position[kAxes];
   } starts_[kSide == Side::kA ? kCopies : 1];
   typename tile::Choose<kRun == 1, ElementCopy<T>, tile::PackCopy>::Type copies_[kCopies];
 };

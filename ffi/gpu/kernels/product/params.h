@@ -16,7 +16,7 @@ using tile::Major;
 template <int N>
 struct LoopNest {
   // A batch, and the axes that a launcher adds.
-  static constexpr int kMaxRank = kMaxBatchRank + 6;
+  static constexpr int kMaxRank = kMaxBatchRank + 7;
   struct Offsets {
     int64_t of[N];
     JAX_DEVOPS_INLINE int64_t operator[](int i) const { return of[i]; }
@@ -56,17 +56,35 @@ struct LoopNest {
 };
 
 // One value for each digit of an index, such as (image, y, x), the last being the fastest.
-template <class Index>
+template <class Index, int N = 3>
 struct Digits {
   Index first, middle, last;
 
+  JAX_DEVOPS_INLINE Index operator[](int i) const {
+    return i == 0 ? first : i == 1 ? middle : last;
+  }
   template <class Step>
   JAX_DEVOPS_INLINE Step Dot(const Digits<Step>& steps) const {
     return first * steps.first + middle * steps.middle + last * steps.last;
   }
 };
 
+// With one more digit in front.
 template <class Index>
+struct Digits<Index, 4> : Digits<Index> {
+  Index top;
+
+  JAX_DEVOPS_INLINE Index operator[](int i) const {
+    return i == 0 ? top : Digits<Index>::operator[](i - 1);
+  }
+  template <class Step>
+  JAX_DEVOPS_INLINE Step Dot(const Digits<Step, 4>& steps) const {
+    return top * steps.top + Digits<Index>::Dot(static_cast<const Digits<Step>&>(steps));
+  }
+};
+
+// The sizes of all digits but the slowest.
+template <class Index, int N = 3>
 struct Radix;
 template <>
 struct Radix<int32_t> {
@@ -76,12 +94,23 @@ template <>
 struct Radix<int64_t> {
   WideDivisor middle, last;
 };
+template <class Index>
+struct Radix<Index, 4> : Radix<Index> {
+  decltype(Radix<Index>::last) first;
+};
 
 template <class Index>
 JAX_DEVOPS_INLINE Digits<Index> Split(Index index, const Radix<Index>& radix) {
   const Index upper = radix.last.Quotient(index), first = radix.middle.Quotient(upper);
   return {first, Index(upper - first * radix.middle.value),
           Index(index - upper * radix.last.value)};
+}
+
+template <class Index>
+JAX_DEVOPS_INLINE Digits<Index, 4> Split(Index index, const Radix<Index, 4>& radix) {
+  const auto [upper, middle, last] = Split(index, static_cast<const Radix<Index>&>(radix));
+  const Index top = radix.first.Quotient(upper);
+  return {{Index(upper - top * radix.first.value), middle, last}, top};
 }
 
 // data = activation(alpha * sums + beta * c + residual), where c and residual may be null.
@@ -98,11 +127,11 @@ struct Output {
   bool linear_rows;
   bool rows_fastest;  // Whether neighbouring threads write neighbouring rows, or columns.
   bool packed;        // Whether that axis allows 16-byte accesses to all three arrays.
-  Radix<int64_t> row_radix;
-  Digits<int64_t> row_steps;
+  Radix<int64_t, 4> row_radix;
+  Digits<int64_t, 4> row_steps;
   int64_t last_limit, column_stride;
   // The residual's own row_steps and column_stride, which are 0 where it broadcasts.
-  Digits<int64_t> residual_steps;
+  Digits<int64_t, 4> residual_steps;
   int64_t residual_column;
 };
 
@@ -132,27 +161,30 @@ struct StridedProduct : Product {
   Dtype narrow;                // For the kernels that widen an operand: its type in memory.
 };
 
-// A is a window's view of an image: its element (i, k) lies at a sum over the digits of i and of k,
-// and is 0 unless two more such sums give a position within the image.
-template <class Index>
+// A is a window's view of an image with kAxes axes. One of its indices has the digits (image,
+// output along each axis), and the other (tap along each axis, channel). An element lies at a sum
+// over the digits of both, and is 0 unless each output and tap give a position within the image.
+template <class Index, int kAxes>
 struct Gather {
+  static constexpr int kDigits = kAxes + 1;
   struct Steps {
-    Digits<int64_t> offset;
-    Digits<Index> y, x;
+    Radix<Index, kDigits> radix;
+    Digits<int64_t, kDigits> offset;
+    Index along[kAxes];
   };
-  Radix<Index> rows, terms;
-  Steps a_rows, a_terms;
+  Steps rows, terms;
+  bool taps_are_terms;
   // The position and offset of element (0, 0), which may lie in the padding.
-  Index y, x;
+  Index start[kAxes];
   int64_t origin;
-  Index height, width;
-  Digits<int64_t> b_terms;
+  Index size[kAxes];
+  Digits<int64_t, kDigits> b_terms;
   int64_t b_column;
 };
 
-template <class Index>
+template <class Index, int kAxes>
 struct GatherProduct : Product {
-  Gather<Index> gather;
+  Gather<Index, kAxes> gather;
 };
 
 // Adds up a Product's partials in order, one element per thread, and applies its epilogue.

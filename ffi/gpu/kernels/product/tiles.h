@@ -49,12 +49,16 @@ constexpr int EitherWayBytes(int rows, int columns, int element_bytes) {
   return rows * columns * element_bytes + 16 * Max(rows, columns);
 }
 
-// The epilogue reuses the operands' memory for one row of fragments at a time.
+inline constexpr int kRowOffsetsBytes = 16;
+
+// The epilogue reuses the operands' memory for one row of fragments at a time, and for where each
+// row starts.
 constexpr int SharedBytes(TileShape tile, int element_bytes) {
   const int stage = EitherWayBytes(tile.rows, tile.depth, element_bytes) +
                     EitherWayBytes(tile.columns, tile.depth, element_bytes);
   return Max(tile.stages * stage,
-             EitherWayBytes(tile.wave_rows * tile::kFragment, tile.columns, Max(element_bytes, 4)));
+             EitherWayBytes(tile.wave_rows * tile::kFragment, tile.columns, Max(element_bytes, 4)) +
+                 tile.rows * kRowOffsetsBytes);
 }
 
 }  // namespace jax_devops::gpu::product

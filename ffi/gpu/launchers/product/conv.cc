@@ -2,7 +2,6 @@
 #include <utility>
 #include <vector>
 
-#include "core/error.h"
 #include "gpu/launch.h"
 #include "gpu/launchers/product/correlation.h"
 #include "gpu/launchers/product/plan.h"
@@ -25,27 +24,27 @@ ConvAxis ConvAxisOf(const ops::WindowAxis& axis) {
 }
 
 Correlation Describe(const ops::ConvShape& op, Tensor x, Tensor w, Tensor y) {
-  Require(op.window.rank < 3, "the GPU kernels take no layout with three spatial axes");
-  const auto set_sizes = [&](Tensor& tensor, int64_t outer, int64_t height, int64_t width,
+  const auto set_sizes = [&](Tensor& tensor, int64_t outer, int64_t ops::WindowAxis::* size,
                              int64_t channels) {
     tensor[kOuter].size = outer;
     tensor[kGroup].size = op.groups;
-    tensor[kY].size = height;
-    tensor[kX].size = width;
+    tensor[kZ].size = op.window.d.*size;
+    tensor[kY].size = op.window.h.*size;
+    tensor[kX].size = op.window.w.*size;
     tensor[kChannel].size = channels / op.groups;
   };
-  const ops::WindowAxis &down = op.window.h, &across = op.window.w;
-  set_sizes(x, op.images, down.input, across.input, op.channels);
-  set_sizes(w, op.filters / op.groups, down.kernel, across.kernel, op.channels);
-  set_sizes(y, op.images, down.output, across.output, op.filters);
+  set_sizes(x, op.images, &ops::WindowAxis::input, op.channels);
+  set_sizes(w, op.filters / op.groups, &ops::WindowAxis::kernel, op.channels);
+  set_sizes(y, op.images, &ops::WindowAxis::output, op.filters);
   if (op.channels_last) {
-    for (Tensor* image : {&x, &y}) Lay(*image, {kOuter, kY, kX, kGroup, kChannel});
-    Lay(w, {kY, kX, kChannel, kGroup, kOuter});
+    for (Tensor* image : {&x, &y}) Lay(*image, {kOuter, kZ, kY, kX, kGroup, kChannel});
+    Lay(w, {kZ, kY, kX, kChannel, kGroup, kOuter});
   } else {
-    for (Tensor* image : {&x, &y}) Lay(*image, {kOuter, kGroup, kChannel, kY, kX});
-    Lay(w, {kGroup, kOuter, kChannel, kY, kX});
+    for (Tensor* image : {&x, &y}) Lay(*image, {kOuter, kGroup, kChannel, kZ, kY, kX});
+    Lay(w, {kGroup, kOuter, kChannel, kZ, kY, kX});
   }
-  return {x, w, y, ConvAxisOf(down), ConvAxisOf(across), {}, {}};
+  return {x,  w, y, ConvAxisOf(op.window.d), ConvAxisOf(op.window.h), ConvAxisOf(op.window.w),
+          {}, {}};
 }
 
 // Groups this narrow would leave a tile mostly empty, though a plan may still ask for one.
@@ -56,21 +55,21 @@ bool IsDepthwise(const Correlation& c, const Planner& planner) {
   return weights == 0 || (weights <= kMostWeights && !asks_for_tiles);
 }
 
-int64_t Pixels(const Tensor& image) { return image[kOuter].size * image[kY].size * image[kX].size; }
-
 // Budgets the partial sums of y, and copies x and w where that allows wide loads.
 void PrepareTiles(Correlation& c, int64_t examples, Workspace& workspace, const Stream& stream) {
   BudgetPartials({.dtype = c.x.dtype,
-                  .m = examples * Pixels(c.y),
+                  .m = examples * c.pixels(),
                   .n = c.w[kOuter].size,
-                  .k = c.w[kY].size * c.w[kX].size * c.w[kChannel].size,
+                  .k = c.taps() * c.w[kChannel].size,
                   .examples = c.w[kGroup].size},
                  stream);
   RepackInputs(c, workspace, stream);
 }
 
 void Outputs(const Correlation& c, bool depthwise, Workspace workspace, const Stream& stream) {
-  depthwise ? DepthwiseOutputs(c, stream) : ImplicitOutputs(c, workspace, stream);
+  if (!depthwise) return ImplicitOutputs(c, workspace, stream);
+  ChooseDepthwise(/*preferred_splits=*/1, /*most_splits=*/1, stream);
+  DepthwiseOutputs(c, stream);
 }
 
 // The inputs that lie a stride apart are all reached by the same few taps. Their gradient is a
@@ -103,9 +102,17 @@ std::vector<Phase> Phases(const ops::WindowAxis& axis) {
 void Conv(const ops::Conv& op, const Stream& stream) {
   const auto array = [&](const void* data, int i) { return Tensor(data, op.dtype, op.batch, i); };
   Correlation c = Describe(op, array(op.x, op.kX), array(op.w, op.kW), array(op.y, op.kY));
-  Require(!op.ResidualBroadcasts(), "the GPU kernels take no residual that broadcasts");
   c.bias = array(op.bias, op.kBias);
   c.residual = array(op.residual, op.kResidual);
+  const ops::ImageStrides& s = op.residual_strides;
+  for (const auto& [axis, stride] : {std::pair{kOuter, s.image},
+                                     {kGroup, s.channel * c.y[kChannel].size},
+                                     {kChannel, s.channel},
+                                     {kZ, s.d},
+                                     {kY, s.h},
+                                     {kX, s.w}}) {
+    c.residual[axis] = {c.y[axis].size, stride};
+  }
   c.activation = op.activation;
   Workspace workspace(stream);
   const bool depthwise = IsDepthwise(c, stream.planner);
@@ -113,32 +120,65 @@ void Conv(const ops::Conv& op, const Stream& stream) {
   Outputs(c, depthwise, workspace, stream);
 }
 
-void InputGrad(const ops::ConvInputGrad& op, const Stream& stream) {
-  const auto array = [&](const void* data, int i) { return Tensor(data, op.dtype, op.batch, i); };
-  Correlation whole = Describe(op, array(op.dx, op.kDx), array(op.w, op.kW), array(op.dy, op.kDy));
+// Writes what y holds where no tap reaches, which without a bias is 0 under every activation.
+void Fill(Correlation c, int64_t examples, const Stream& stream) {
+  if (!c.bias.data) {
+    const int64_t count = examples * c.pixels() * c.y[kGroup].size * c.y[kChannel].size;
+    return Zero(stream, const_cast<void*>(c.y.data), count * SizeOf(c.y.dtype));
+  }
+  const auto without_taps = [&](AxisName axis) { return ConvAxis{1, c.y[axis].size, 0, 0, 0, 0}; };
+  c.deep = without_taps(kZ);
+  c.down = without_taps(kY);
+  c.across = without_taps(kX);
+  DepthwiseOutputs(c, stream);
+}
+
+// Given the correlation that is transposed, with its x sought.
+void Transposed(Correlation whole, const ops::Window& window, int64_t examples,
+                const Stream& stream) {
   std::swap(whole.x, whole.y);
   std::swap(whole.w[kOuter], whole.w[kChannel]);
-  const ops::WindowAxis &h = op.window.h, &w = op.window.w;
-  const std::vector<Phase> rows = Phases(h), columns = Phases(w);
-  if (std::ssize(rows) < Min(h.stride, h.input) || std::ssize(columns) < Min(w.stride, w.input)) {
-    Zero(stream, op.dx,
-         op.batch.count * op.images * op.channels * h.input * w.input * SizeOf(op.dtype));
+  const std::vector<Phase> frames = Phases(window.d), rows = Phases(window.h),
+                           columns = Phases(window.w);
+  const auto cover = [](const std::vector<Phase>& phases, const ops::WindowAxis& axis) {
+    return std::ssize(phases) == Min(axis.stride, axis.input);
+  };
+  if (!cover(frames, window.d) || !cover(rows, window.h) || !cover(columns, window.w)) {
+    Fill(whole, examples, stream);
   }
   Workspace workspace(stream);
   const bool depthwise = IsDepthwise(whole, stream.planner);
-  if (!depthwise) PrepareTiles(whole, op.batch.count, workspace, stream);
-  for (const Phase& row : rows) {
-    for (const Phase& column : columns) {
-      Correlation c = whole;
-      c.down = row.conv_axis;
-      c.across = column.conv_axis;
-      c.w.Slice(kY, row.first_tap, row.tap_step, c.down.taps);
-      c.w.Slice(kX, column.first_tap, column.tap_step, c.across.taps);
-      c.y.Slice(kY, row.first_input, h.stride, c.down.output);
-      c.y.Slice(kX, column.first_input, w.stride, c.across.output);
-      Outputs(c, depthwise, workspace, stream);
+  if (!depthwise) PrepareTiles(whole, examples, workspace, stream);
+  for (const Phase& frame : frames) {
+    for (const Phase& row : rows) {
+      for (const Phase& column : columns) {
+        Correlation c = whole;
+        const auto select = [&](AxisName axis, const Phase& phase, int64_t stride) {
+          c.w.Slice(axis, phase.first_tap, phase.tap_step, phase.conv_axis.taps);
+          c.y.Slice(axis, phase.first_input, stride, phase.conv_axis.output);
+          return phase.conv_axis;
+        };
+        c.deep = select(kZ, frame, window.d.stride);
+        c.down = select(kY, row, window.h.stride);
+        c.across = select(kX, column, window.w.stride);
+        Outputs(c, depthwise, workspace, stream);
+      }
     }
   }
+}
+
+void Transpose(const ops::ConvTranspose& op, const Stream& stream) {
+  const auto array = [&](const void* data, int i) { return Tensor(data, op.dtype, op.batch, i); };
+  Correlation c = Describe(op, array(op.y, op.kY), array(op.w, op.kW), array(op.x, op.kX));
+  c.bias = array(op.bias, op.kBias);
+  c.activation = op.activation;
+  Transposed(c, op.window, op.batch.count, stream);
+}
+
+void InputGrad(const ops::ConvInputGrad& op, const Stream& stream) {
+  const auto array = [&](const void* data, int i) { return Tensor(data, op.dtype, op.batch, i); };
+  Transposed(Describe(op, array(op.dx, op.kDx), array(op.w, op.kW), array(op.dy, op.kDy)),
+             op.window, op.batch.count, stream);
 }
 
 void WeightGrad(const ops::ConvWeightGrad& op, const Stream& stream) {
@@ -146,16 +186,16 @@ void WeightGrad(const ops::ConvWeightGrad& op, const Stream& stream) {
   const Correlation c =
       Describe(op, array(op.x, op.kX), array(op.dw, op.kDw), array(op.dy, op.kDy));
   if (c.x.empty()) {
-    const int64_t weights = op.filters * c.w[kChannel].size * c.down.taps * c.across.taps;
+    const int64_t weights = op.filters * c.w[kChannel].size * c.taps();
     return Zero(stream, op.dw, op.batch.count * weights * SizeOf(op.dtype));
   }
   const bool depthwise = IsDepthwise(c, stream.planner);
   // A copy for the tiles pads the channels, at most to the 8 of a 16-bit pack.
   const int64_t channels = depthwise ? c.w[kChannel].size : CeilDiv(c.w[kChannel].size, 8) * 8;
   BudgetPartials({.dtype = op.dtype,
-                  .m = c.down.taps * c.across.taps * channels,
+                  .m = c.taps() * channels,
                   .n = c.w[kOuter].size,
-                  .k = Pixels(c.y),
+                  .k = c.pixels(),
                   .examples = op.batch.count * op.groups},
                  stream);
   if (depthwise) {
@@ -169,6 +209,7 @@ void WeightGrad(const ops::ConvWeightGrad& op, const Stream& stream) {
 }  // namespace product
 
 void Run(const ops::Conv& op, const Stream& stream) { product::Conv(op, stream); }
+void Run(const ops::ConvTranspose& op, const Stream& stream) { product::Transpose(op, stream); }
 void Run(const ops::ConvInputGrad& op, const Stream& stream) { product::InputGrad(op, stream); }
 void Run(const ops::ConvWeightGrad& op, const Stream& stream) { product::WeightGrad(op, stream); }
 

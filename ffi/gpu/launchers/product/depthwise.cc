@@ -1,4 +1,5 @@
 #include <bit>
+#include <utility>
 
 #include "gpu/launchers/product/correlation.h"
 #include "gpu/launchers/product/plan.h"
@@ -13,22 +14,37 @@ constexpr int64_t kBlocksPerUnit = 6, kThreadPixels = 8;
 constexpr uint64_t kMostLanes = 32;
 
 Strides StridesOf(const Tensor& t) {
-  return {t[kOuter].stride, t[kGroup].stride, t[kY].stride, t[kX].stride, t[kChannel].stride};
+  return {t[kOuter].stride, t[kGroup].stride, t[kZ].stride,
+          t[kY].stride,     t[kX].stride,     t[kChannel].stride};
 }
 
 bool ChannelsLast(const Tensor& image) {
   return image[kChannel].stride == 1 && image[kGroup].stride == image[kChannel].size;
 }
 
+// A thread takes several rows, and a line has one. So the line stands upright, or, where threads
+// are neighbours along it, the images become the rows.
+void GiveRows(Correlation& c) {
+  const AxisName rows = ChannelsLast(c.y) ? kX : kOuter;
+  for (Tensor* image : {&c.x, &c.y, &c.residual}) std::swap((*image)[kY], (*image)[rows]);
+  if (rows == kX) {
+    std::swap(c.w[kY], c.w[kX]);
+    std::swap(c.down, c.across);
+  } else {
+    c.down.input = c.down.output = c.y[kY].size;
+    c.down.stride = 1;
+  }
+}
+
 }  // namespace
 
-void DepthwiseOutputs(const Correlation& c, const Stream& stream) {
-  ChooseDepthwise(/*preferred_splits=*/1, /*most_splits=*/1, stream);
+void DepthwiseOutputs(Correlation c, const Stream& stream) {
+  if (IsUnit(c.down)) GiveRows(c);
   const Dtype dtype = c.x.dtype;
   const int64_t filters = c.w[kOuter].size;
   const bool packed = dtype != Dtype::kF64 && filters == 1 && c.w[kChannel].size == 1 &&
                       c.x.IsPacked(kGroup) && c.w.IsPacked(kGroup) && c.y.IsPacked(kGroup) &&
-                      Alignment({c.bias.data, c.residual.data}) == 16;
+                      c.residual.IsPackedOrShared(kGroup) && Alignment({c.bias.data}) == 16;
   const int64_t planes = c.y[kGroup].size * filters / (packed ? c.y.pack_size() : 1);
   const int64_t rows = CeilDiv(c.down.output, DepthwiseRows(packed)), columns = c.across.output;
   const bool channels_last = packed || ChannelsLast(c.y);
@@ -41,6 +57,8 @@ void DepthwiseOutputs(const Correlation& c, const Stream& stream) {
                     .x_strides = StridesOf(c.x),
                     .w_strides = StridesOf(c.w),
                     .y_strides = StridesOf(c.y),
+                    .residual_strides = StridesOf(c.residual),
+                    .deep = c.deep,
                     .down = c.down,
                     .across = c.across,
                     .channels = c.w[kChannel].size,
@@ -50,14 +68,15 @@ void DepthwiseOutputs(const Correlation& c, const Stream& stream) {
                     .radix = channels_last ? RadixOf(columns, planes) : RadixOf(rows, columns),
                     .image_threads = planes * rows * columns,
                     .image_blocks = WideDivisor(CeilDiv(planes * rows * columns, kThreads)),
+                    .frames = WideDivisor(c.deep.output),
                     .batch = {}};
   // The kernel reads row 0 in place of padding, so it must not look at an image without rows.
   if (c.x.empty()) p.down.taps = 0;
-  const int64_t image = c.y[kOuter].stride;
-  p.batch.Add(c.x[kOuter].size, {c.x[kOuter].stride, 0, 0, image, image});
+  p.batch.Add(c.x[kOuter].size,
+              {c.x[kOuter].stride, 0, 0, c.residual[kOuter].stride, c.y[kOuter].stride});
   AddBatch(p.batch, c.x, c.w, c.bias, c.residual, c.y);
   Launch(stream, {"depthwise", (packed ? "depthwise_packed_" : "depthwise_") + Suffix(dtype)},
-         {p.batch.count * int64_t(p.image_blocks.value), kThreads}, p);
+         {p.batch.count * c.deep.output * int64_t(p.image_blocks.value), kThreads}, p);
 }
 
 void DepthwiseWeights(const Correlation& c, Workspace workspace, const Stream& stream) {
@@ -69,19 +88,21 @@ void DepthwiseWeights(const Correlation& c, Workspace workspace, const Stream& s
   p.x_strides = StridesOf(c.x);
   p.dy_strides = StridesOf(c.y);
   p.dw_strides = StridesOf(c.w);
+  p.deep = c.deep;
   p.down = c.down;
   p.across = c.across;
-  p.pixel_radix = RadixOf(c.down.output, c.across.output);
-  p.pixels = c.y[kOuter].size * c.down.output * c.across.output;
+  p.pixel_radix = RadixOf(c.deep.output, c.down.output, c.across.output);
+  p.pixels = c.pixels();
   p.plane_radix = RadixOf(c.w[kChannel].size, c.w[kOuter].size);
   p.planes = c.w[kGroup].size * c.w[kChannel].size * c.w[kOuter].size;
-  p.weights = p.planes * c.down.taps * c.across.taps;
+  p.weights = p.planes * c.taps();
   const int64_t lanes = ChannelsLast(c.x) ? Min(std::bit_ceil<uint64_t>(p.planes), kMostLanes) : 1;
   p.lane_bits = std::countr_zero<uint64_t>(lanes);
   AddBatch(p.batch, c.x, c.y, c.w);
-  p.blocks.Add(CeilDiv(c.across.taps, kPatch), {0, 0, kPatch, 0});
-  p.blocks.Add(CeilDiv(c.down.taps, kPatch), {0, kPatch, 0, 0});
-  p.blocks.Add(CeilDiv(p.planes, lanes), {lanes, 0, 0, 0});
+  p.blocks.Add(CeilDiv(c.across.taps, kPatch), {0, 0, 0, kPatch, 0});
+  p.blocks.Add(CeilDiv(c.down.taps, kPatch), {0, 0, kPatch, 0, 0});
+  p.blocks.Add(c.deep.taps, {0, 1, 0, 0, 0});
+  p.blocks.Add(CeilDiv(p.planes, lanes), {lanes, 0, 0, 0, 0});
 
   const int64_t wanted =
       CeilDiv(kBlocksPerUnit * DeviceOf(stream).compute_units, p.blocks.count * p.batch.count);
@@ -94,8 +115,9 @@ void DepthwiseWeights(const Correlation& c, Workspace workspace, const Stream& s
   p.splits = WideDivisor(splits);
   p.split_pixels = CeilDiv(p.pixels, splits);
   p.partials = splits > 1 ? workspace.data() : nullptr;
-  p.blocks.Add(splits * p.batch.count, {0, 0, 0, 1});
-  Launch(stream, {"depthwise", "depthwise_grad_" + Suffix(dtype)}, {p.blocks.count, kThreads}, p);
+  p.blocks.Add(splits * p.batch.count, {0, 0, 0, 0, 1});
+  const char* kernel = IsUnit(c.deep) ? "depthwise_grad_" : "depthwise_grad3d_";
+  Launch(stream, {"depthwise", kernel + Suffix(dtype)}, {p.blocks.count, kThreads}, p);
 
   // To the pass that adds the splits, each example's weights are one row.
   Product sum{};

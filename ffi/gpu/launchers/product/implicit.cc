@@ -1,6 +1,9 @@
-// Correlations as products. One index runs over pixels (image, y, x), one over the window (tap y,
-// tap x, channel) and one over filters. For outputs the window is summed; for weights the pixels.
+// Correlations as products. One index runs over pixels (image, z, y, x), one over the window (tap
+// z, y and x, channel) and one over filters. For outputs the window is summed; for weights the
+// pixels.
+#include <algorithm>
 #include <cstdlib>
+#include <utility>
 
 #include "gpu/launchers/product/correlation.h"
 #include "gpu/launchers/product/plan.h"
@@ -8,38 +11,47 @@
 namespace jax_devops::gpu::product {
 namespace {
 
-// One of x's two indices.
+// The axes of an index's digits, the slowest first. Kernels for planes read only the last three.
+using Order = std::array<AxisName, 4>;
+constexpr Order kWindowOrder{kZ, kY, kX, kChannel};
+
+Order PixelOrder(const Correlation& c) {
+  return IsUnit(c.deep) ? Order{kZ, kOuter, kY, kX} : Order{kOuter, kZ, kY, kX};
+}
+
+template <class Function>
+Digits<int64_t, 4> Each(const Order& order, Function of) {
+  return {{of(order[1]), of(order[2]), of(order[3])}, of(order[0])};
+}
+
+Digits<int64_t, 4> StridesOf(const Tensor& tensor, const Order& order) {
+  return Each(order, [&](AxisName axis) { return tensor[axis].stride; });
+}
+
+// One of x's two indices. Each of its digits counts to `size`, and moves `stride` positions of x.
 struct GatherIndex {
-  Digits<int64_t> sizes, offset, y, x;
-  int64_t count() const { return sizes.first * sizes.middle * sizes.last; }
+  Order order;
+  std::array<Axis, kFirstBatchAxis> digits;
+
+  GatherIndex(const Correlation& c, bool taps) : order(taps ? kWindowOrder : PixelOrder(c)) {
+    for (const AxisName axis : {kOuter, kChannel}) digits[axis] = {c.x[axis].size, 1};
+    for (const AxisName axis : {kZ, kY, kX}) {
+      const ConvAxis& s = c.along(axis);
+      digits[axis] = taps ? Axis{s.taps, s.dilation} : Axis{s.output, s.stride};
+      // A digit that is always 0 has no step, however large its stride.
+      if (digits[axis].size <= 1) digits[axis].stride = 0;
+    }
+  }
+
+  int64_t size(int digit) const { return digits[order[digit]].size; }
+  int64_t count() const { return size(0) * size(1) * size(2) * size(3); }
 };
-
-// A digit that is always 0 has no step, however large its stride.
-int64_t Step(int64_t count, int64_t step) { return count > 1 ? step : 0; }
-
-GatherIndex Pixels(const Correlation& c) {
-  const int64_t down = Step(c.down.output, c.down.stride);
-  const int64_t across = Step(c.across.output, c.across.stride);
-  return {{c.x[kOuter].size, c.down.output, c.across.output},
-          {c.x[kOuter].stride, down * c.x[kY].stride, across * c.x[kX].stride},
-          {0, down, 0},
-          {0, 0, across}};
-}
-
-GatherIndex Window(const Correlation& c) {
-  const int64_t down = Step(c.down.taps, c.down.dilation);
-  const int64_t across = Step(c.across.taps, c.across.dilation);
-  return {{c.down.taps, c.across.taps, c.x[kChannel].size},
-          {down * c.x[kY].stride, across * c.x[kX].stride, c.x[kChannel].stride},
-          {down, 0, 0},
-          {0, across, 0}};
-}
 
 // A product with everything but its tiles.
 struct Implicit {
   Product product{};
-  GatherIndex rows, terms;
-  Digits<int64_t> b_terms;
+  bool taps_are_terms;
+  Digits<int64_t, 4> b_terms;
   int64_t b_column;
   bool packed;  // Whether A and B allow 16-byte loads.
 };
@@ -51,28 +63,37 @@ bool FitsIn32Bits(const Correlation& c, const Product& product) {
            (s.taps - 1) * std::abs(s.dilation);
   };
   return Max(product.m, product.k) < INT32_MAX - (1 << 16) &&
-         Max(extent(c.down), extent(c.across)) < 1 << 29;
+         std::max({extent(c.deep), extent(c.down), extent(c.across)}) < 1 << 29;
+}
+
+template <class Index, int kAxes>
+Gather<Index, kAxes> GatherOf(const Implicit& implicit, const Correlation& c) {
+  Gather<Index, kAxes> gather{};
+  gather.taps_are_terms = implicit.taps_are_terms;
+  gather.b_terms = implicit.b_terms;
+  gather.b_column = implicit.b_column;
+  const auto name = [](int axis) { return kWindowOrder[3 - kAxes + axis]; };
+  for (const bool taps : {false, true}) {
+    const GatherIndex index(c, taps);
+    auto& steps = taps == gather.taps_are_terms ? gather.terms : gather.rows;
+    steps.radix = RadixOf<Index>(index.size(1), index.size(2), index.size(3));
+    steps.offset = Each(
+        index.order, [&](AxisName axis) { return index.digits[axis].stride * c.x[axis].stride; });
+    for (int axis = 0; axis < kAxes; ++axis) steps.along[axis] = index.digits[name(axis)].stride;
+  }
+  for (int axis = 0; axis < kAxes; ++axis) {
+    const ConvAxis& along = c.along(name(axis));
+    gather.start[axis] = along.start;
+    gather.size[axis] = along.input;
+    gather.origin += along.start * c.x[name(axis)].stride;
+  }
+  return gather;
 }
 
 template <class Index>
 void LaunchWith(std::initializer_list<TileKind> kinds, const Implicit& implicit,
                 const Correlation& c, Workspace workspace, const Stream& stream) {
-  const auto narrow = [](const Digits<int64_t>& d) {
-    return Digits<Index>{Index(d.first), Index(d.middle), Index(d.last)};
-  };
-  const auto& [product, rows, terms, b_terms, b_column, packed] = implicit;
-  const Gather<Index> gather{
-      .rows = RadixOf<Index>(rows.sizes.middle, rows.sizes.last),
-      .terms = RadixOf<Index>(terms.sizes.middle, terms.sizes.last),
-      .a_rows = {rows.offset, narrow(rows.y), narrow(rows.x)},
-      .a_terms = {terms.offset, narrow(terms.y), narrow(terms.x)},
-      .y = Index(c.down.start),
-      .x = Index(c.across.start),
-      .origin = c.down.start * c.x[kY].stride + c.across.start * c.x[kX].stride,
-      .height = Index(c.down.input),
-      .width = Index(c.across.input),
-      .b_terms = b_terms,
-      .b_column = b_column};
+  const Product& product = implicit.product;
   const Problem problem{.dtype = c.x.dtype,
                         .m = product.m,
                         .n = product.n,
@@ -80,15 +101,19 @@ void LaunchWith(std::initializer_list<TileKind> kinds, const Implicit& implicit,
                         .examples = product.batch.count,
                         .rows_fastest = product.out.rows_fastest};
   const Tiling tiling = ChooseTiling(problem, kinds, /*may_transpose=*/false, workspace, stream);
-  LaunchProduct("conv", GatherProduct<Index>{product, gather}, c.x.dtype, tiling, workspace,
-                stream);
+  const auto launch = [&]<int kAxes>(const char* module, const Gather<Index, kAxes>& gather) {
+    LaunchProduct(module, GatherProduct<Index, kAxes>{product, gather}, c.x.dtype, tiling,
+                  workspace, stream);
+  };
+  IsUnit(c.deep) ? launch("conv", GatherOf<Index, 2>(implicit, c))
+                 : launch("conv3d", GatherOf<Index, 3>(implicit, c));
 }
 
 void LaunchImplicit(Implicit& implicit, const Correlation& c, Workspace workspace,
                     const Stream& stream) {
   implicit.product.a = c.x.data;
-  implicit.product.m = implicit.rows.count();
-  implicit.product.k = implicit.terms.count();
+  implicit.product.m = GatherIndex(c, !implicit.taps_are_terms).count();
+  implicit.product.k = GatherIndex(c, implicit.taps_are_terms).count();
   if (implicit.packed && c.x.dtype != Dtype::kF64 && FitsIn32Bits(c, implicit.product)) {
     LaunchWith<int32_t>({TileKind::kLarge, TileKind::kSmall}, implicit, c, workspace, stream);
   } else {
@@ -96,35 +121,47 @@ void LaunchImplicit(Implicit& implicit, const Correlation& c, Workspace workspac
   }
 }
 
-// Joins `outer` to `inner` if it continues it.
-void Join(Axis& outer, Axis& inner) {
-  if (inner.size == 1) return std::swap(outer, inner);
-  if (outer.size > 1 && outer.stride != inner.size * inner.stride) return;
-  inner.size *= outer.size;
-  outer = {};
+// Joins each axis to the next faster one, where it continues that in both arrays, and leaves the
+// slowest axes with size 1. The sizes are those of `tensor`.
+void Join(const Order& order, Tensor& tensor, Tensor& other) {
+  int last = std::size(order) - 1;
+  for (int i = last - 1; i >= 0; --i) {
+    const Axis axis = std::exchange(tensor[order[i]], {}),
+               twin = std::exchange(other[order[i]], {});
+    if (axis.size == 1) continue;
+    const int64_t inner = tensor[order[last]].size;
+    if (inner > 1 && axis.stride == inner * tensor[order[last]].stride &&
+        twin.stride == inner * other[order[last]].stride) {
+      other[order[last]].size = tensor[order[last]].size *= axis.size;
+    } else {
+      last -= inner > 1;
+      tensor[order[last]] = axis;
+      other[order[last]] = twin;
+    }
+  }
 }
 
 // The rows of the result have the digits `rows`, of which the last counts to `last_size` in the
 // product: more than the result has, if the channels were padded.
-Output OutputOf(Tensor result, std::array<AxisName, 3> rows, int64_t last_size, AxisName columns) {
-  Axis &first = result[rows[0]], &middle = result[rows[1]], &last = result[rows[2]];
-  const bool padded = last_size != last.size;
-  if (!padded) {
-    Join(middle, last);
-    Join(first, middle);
-    Join(middle, last);
-    last_size = last.size;
-  }
+Output OutputOf(Tensor result, Tensor residual, const Order& rows, int64_t last_size,
+                AxisName columns) {
+  const auto size = [&](int digit) { return result[rows[digit]].size; };
+  const bool padded = last_size != size(3);
+  if (!padded) Join(rows, result, residual);
   Output out{};
   out.data = const_cast<void*>(result.data);
   out.alpha = out.beta = 1;
-  out.linear_rows = !padded && first.size == 1 && middle.size == 1;
+  out.linear_rows = !padded && size(2) == 1;
   out.rows_fastest = result[columns].stride != 1 || result[columns].size == 1;
-  out.packed = result.IsPacked(out.rows_fastest ? rows[2] : columns);
-  out.row_radix = RadixOf(middle.size, last_size);
-  out.row_steps = {first.stride, middle.stride, last.stride};
-  out.last_limit = last.size;
+  const AxisName fastest = out.rows_fastest ? rows[3] : columns;
+  out.packed = result.IsPacked(fastest) && residual.IsPackedOrShared(fastest);
+  out.row_radix = RadixOf(size(1), size(2), padded ? last_size : size(3));
+  out.row_steps = StridesOf(result, rows);
+  out.last_limit = size(3);
   out.column_stride = result[columns].stride;
+  out.residual = residual.data;
+  out.residual_steps = StridesOf(residual, rows);
+  out.residual_column = residual[columns].stride;
   return out;
 }
 
@@ -133,9 +170,9 @@ bool HasPackedPixels(const Correlation& c) {
   const auto pointwise = [](const ConvAxis& s) {
     return s.taps == 1 && s.start == 0 && s.stride == 1 && s.input == s.output;
   };
-  Tensor x = c.x;
-  Join(x[kY], x[kX]);
-  return pointwise(c.down) && pointwise(c.across) && x[kY].size == 1 && x.IsPacked(kX);
+  Tensor x = c.x, none;
+  Join(PixelOrder(c), x, none);
+  return pointwise(c.deep) && pointwise(c.down) && pointwise(c.across) && x.IsPacked(kX);
 }
 
 bool HasPackedWeights(const Correlation& c) {
@@ -167,9 +204,8 @@ void RepackInputs(Correlation& c, Workspace& workspace, const Stream& stream) {
 
 void ImplicitOutputs(const Correlation& c, Workspace workspace, const Stream& stream) {
   const bool by_pixels = HasPackedPixels(c);
-  Implicit implicit{.rows = Pixels(c),
-                    .terms = Window(c),
-                    .b_terms = {c.w[kY].stride, c.w[kX].stride, c.w[kChannel].stride},
+  Implicit implicit{.taps_are_terms = true,
+                    .b_terms = StridesOf(c.w, kWindowOrder),
                     .b_column = c.w[kOuter].stride,
                     .packed = (by_pixels || c.x.IsPacked(kChannel)) && HasPackedWeights(c)};
   Product& p = implicit.product;
@@ -177,16 +213,13 @@ void ImplicitOutputs(const Correlation& c, Workspace workspace, const Stream& st
   p.n = c.w[kOuter].size;
   p.a_major = c.x[kChannel].stride == 1 && !by_pixels ? Major::kDepth : Major::kOuter;
   p.b_major = c.w[kOuter].stride == 1 && !c.w.IsPacked(kChannel) ? Major::kOuter : Major::kDepth;
-  p.out = OutputOf(c.y, {kOuter, kY, kX}, c.across.output, kChannel);
+  p.out = OutputOf(c.y, c.residual, PixelOrder(c), c.across.output, kChannel);
   p.out.c = c.bias.data;
   p.out.c_column = 1;
-  p.out.residual = c.residual.data;
-  p.out.residual_steps = p.out.row_steps;
-  p.out.residual_column = p.out.column_stride;
   p.out.activation = c.activation;
-  p.out.packed &= Alignment({c.bias.data, c.residual.data}) == 16;
-  const int64_t group = c.y[kGroup].stride;
-  p.batch.Add(c.x[kGroup].size, {c.x[kGroup].stride, c.w[kGroup].stride, p.n, group, group});
+  p.out.packed &= Alignment({c.bias.data}) == 16;
+  p.batch.Add(c.x[kGroup].size, {c.x[kGroup].stride, c.w[kGroup].stride, p.n,
+                                 c.residual[kGroup].stride, c.y[kGroup].stride});
   AddBatch(p.batch, c.x, c.w, c.bias, c.residual, c.y);
   LaunchImplicit(implicit, c, workspace, stream);
 }
@@ -194,9 +227,8 @@ void ImplicitOutputs(const Correlation& c, Workspace workspace, const Stream& st
 void ImplicitWeights(Correlation c, Workspace workspace, const Stream& stream) {
   RepackAll({c.x.IsPacked(kChannel) ? nullptr : &c.x, c.y.IsPacked(kChannel) ? nullptr : &c.y},
             workspace, stream);
-  Implicit implicit{.rows = Window(c),
-                    .terms = Pixels(c),
-                    .b_terms = {c.y[kOuter].stride, c.y[kY].stride, c.y[kX].stride},
+  Implicit implicit{.taps_are_terms = false,
+                    .b_terms = StridesOf(c.y, PixelOrder(c)),
                     .b_column = c.y[kChannel].stride,
                     .packed = c.x.IsPacked(kChannel) && c.y.IsPacked(kChannel)};
   Product& p = implicit.product;
@@ -204,7 +236,7 @@ void ImplicitWeights(Correlation c, Workspace workspace, const Stream& stream) {
   p.n = c.w[kOuter].size;
   p.a_major = c.x[kChannel].stride == 1 ? Major::kOuter : Major::kDepth;
   p.b_major = c.y[kChannel].stride == 1 ? Major::kOuter : Major::kDepth;
-  p.out = OutputOf(c.w, {kY, kX, kChannel}, c.x[kChannel].size, kOuter);
+  p.out = OutputOf(c.w, Tensor(), kWindowOrder, c.x[kChannel].size, kOuter);
   p.batch.Add(c.x[kGroup].size, {c.x[kGroup].stride, c.y[kGroup].stride, 0, 0, c.w[kGroup].stride});
   AddBatch(p.batch, c.x, c.y, Tensor(), Tensor(), c.w);
   LaunchImplicit(implicit, c, workspace, stream);

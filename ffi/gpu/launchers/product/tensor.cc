@@ -81,8 +81,7 @@ Tensor Repack(const Tensor& tensor, Workspace& workspace, const Stream& stream) 
   const int64_t pack = tensor.pack_size(), packs = copy[kChannel].size / pack;
   const int64_t together = channels.stride == 1 ? packs : 2 - packs % 2;
   add_packs(together, pack);
-  add_axis(kX);
-  add_axis(kY);
+  for (const int axis : {kX, kY, kZ}) add_axis(axis);
   add_packs(packs / together, together * pack);
   for (int axis = kGroup; axis < std::ssize(tensor.axes); ++axis) add_axis(axis);
   Launch(stream, {"product_passes", "repack_" + std::to_string(SizeOf(tensor.dtype))},

@@ -14,7 +14,7 @@ struct Axis {
 
 // An image array has its images on kOuter, and weights their filters; kChannel counts within a
 // group. A matrix uses just kOuter and kChannel.
-enum AxisName { kChannel, kX, kY, kGroup, kOuter, kFirstBatchAxis };
+enum AxisName { kChannel, kX, kY, kZ, kGroup, kOuter, kFirstBatchAxis };
 
 struct Tensor {
   const void* data = nullptr;
@@ -36,6 +36,8 @@ struct Tensor {
   bool empty() const;
   // Whether 16-byte accesses along `axis` cover the array.
   bool IsPacked(int axis) const;
+  // The same, or one element serves all of `axis`.
+  bool IsPackedOrShared(int axis) const { return axes[axis].stride == 0 || IsPacked(axis); }
   // Keeps `count` positions of `axis`: `first`, and every `step`-th after it.
   void Slice(int axis, int64_t first, int64_t step, int64_t count);
 };
