@@ -47,6 +47,21 @@ def bfloat16(session: Session) -> Section | None:
     return _section("bfloat16", ["Case", "speed-up over float32"], rows)
 
 
+# Those of 4096x4096 may stay in a large cache; the others come from memory.
+_ONE_ROW = [(4096, 4096, {}), (4096, 11008, {}), (576, 49152, {"trans_b": True})]
+
+
+def narrow_weights(session: Session) -> Section | None:
+    """one row of float32 times bfloat16 weights, against float32 weights"""
+    rows, narrower = [], {}
+    for k, n, params in _ONE_ROW:
+        narrower[gemm_sample(1, k, n, **params)] = gemm_sample(1, k, n, "bfloat16", **params)
+    for case in progress(session.select(narrower)):
+        wide, narrow = session.alone(case, narrower[case])
+        rows.append([str(case), milliseconds(wide), milliseconds(narrow), ratio(narrow / wide)])
+    return _section("Narrow weights", ["Time in ms", "float32", "bfloat16", "share"], rows)
+
+
 def time_compute_bound(only: str, seconds: float) -> dict[str, float]:
     session = Session(only, seconds=seconds)
     return {str(case): session.alone(case)[0] for case in progress(session.select(_COMPUTE_BOUND))}

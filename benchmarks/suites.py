@@ -22,6 +22,7 @@ SUITES: dict[str, Callable[[Session], report.Section | None]] = {
     "attention-backward": comparisons.attention_backward,
     "layers-backward": comparisons.layers_backward,
     "bfloat16": properties.bfloat16,
+    "narrow-weights": properties.narrow_weights,
     "threads": properties.threads,
     "overhead": properties.overhead,
     "scaling": properties.scaling,
