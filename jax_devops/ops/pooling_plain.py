@@ -76,7 +76,10 @@ class Pooling(NamedTuple):
 
 
 def maximum(x: Array, *, pooling: Pooling) -> Array:
-    return pooling.reduce(widen(x), -np.inf, lax.max)
+    # On the CPU, XLA hands some windows to a library whose maximum drops NaN.
+    x = widen(x)
+    has_nan = pooling.reduce(jnp.isnan(x).astype(x.dtype), -np.inf, lax.max) > 0
+    return jnp.where(has_nan, np.nan, pooling.reduce(x, -np.inf, lax.max))
 
 
 def _plane_argmax(pooling: Pooling, x: Array) -> Array:
@@ -91,9 +94,12 @@ def _plane_argmax(pooling: Pooling, x: Array) -> Array:
         pixels = jnp.minimum(begin.reshape(-1, 1) + steps, end.reshape(-1, 1) - 1)
         x, taps = (jnp.take(a, pixels, axis, mode="clip") for a in (x, taps))
         first = lax.argmax(x, axis + 1, np.int32)
-        taps = jnp.take_along_axis(taps, jnp.expand_dims(first, axis + 1), axis + 1, mode="clip")
+        x, taps = (
+            jnp.take_along_axis(a, jnp.expand_dims(first, axis + 1), axis + 1, mode="clip")
+            for a in (x, taps)
+        )
         taps = taps.squeeze(axis + 1) + (first + begin - pooling.starts(axis)) * inner_taps
-        x, has_pixel = x.max(axis + 1), has_pixel & (begin < end)
+        x, has_pixel = x.squeeze(axis + 1), has_pixel & (begin < end)
         inner_taps *= pooling.kernel[axis]
     return jnp.where(has_pixel, taps, -1)
 

@@ -74,37 +74,40 @@ struct RowGroup {
   struct {
     int64_t offset;
     UnsignedOfSize<sizeof(C)> tap;
-  } rows[kGroupRows];
+  } rows[kGroupRows] = {};
   int64_t ahead;  // From an element to its like in the next tile.
   C weight;       // Of a sum.
   int count = 0;
   bool is_first = true;
 };
 
-// Folds `lanes` elements at each place of the nest.
-template <class T, Reduction kKind, bool kWholeVectors>
+// Folds `lanes` elements at each place of the nest. kRows, if not 0, is the size of the group,
+// which must then be the first.
+template <class T, Reduction kKind, bool kWholeVectors, int kRows>
 [[gnu::noinline]] void FoldNest(const T* from, Folded<Compute<T>, kKind> folded, int64_t to,
                                 const Nest& nest, const RowGroup<Compute<T>>& group,
                                 int64_t lanes) {
   using P = Partial<Compute<T>, kKind>;
-  lanes = kWholeVectors ? kLanes<T> : Min<int64_t>(lanes, kLanes<T> - 1);
-  const int count = group.count;
-  const bool is_first = group.is_first;
+  lanes = kWholeVectors ? kLanes<T> : Clamp<int64_t>(lanes, 1, kLanes<T> - 1);
+  // A copy that no store can change, so that a few rows stay in registers.
+  const std::conditional_t<kRows != 0, RowGroup<Compute<T>>, decltype(group)> own = group;
+  const int count = kRows ? kRows : group.count;
+  const bool is_first = kRows || group.is_first;
   const int64_t ahead = group.ahead;
   ForEachLine(nest, [&](int64_t source, int64_t target, Loop line) JAX_DEVOPS_INLINED {
-    InFours(line.count, [&]<int N>(int64_t i) JAX_DEVOPS_INLINED {
+    InFours(line.count, kRows ? 0 : line.count, [&]<int N>(int64_t i) JAX_DEVOPS_INLINED {
       const T* at = from + source + i * line.from;
       const auto term = [&](int row, int n) JAX_DEVOPS_INLINED {
-        const T* x = at + group.rows[row].offset + n * line.from;
+        const T* x = at + own.rows[row].offset + n * line.from;
         PrefetchLater(x + ahead);
-        return P{Load(x, lanes), Splat(group.rows[row].tap)};
+        return P{Load(x, lanes), Splat(own.rows[row].tap)};
       };
       P totals[N];
       for (int n = 0; n < N; ++n) totals[n] = term(0, n);
       for (int row = 1; row < count; ++row) {
         for (int n = 0; n < N; ++n) totals[n].Append(term(row, n));
       }
-      for (int n = 0; n < N && kKind == kSum; ++n) totals[n].value *= group.weight;
+      for (int n = 0; n < N && kKind == kSum; ++n) totals[n].value *= own.weight;
       const int64_t place = to + target + i * line.to;
       if (is_first) [[likely]] {
         for (int n = 0; n < N; ++n) folded.Set(place + n * line.to, totals[n], lanes);
@@ -113,6 +116,13 @@ template <class T, Reduction kKind, bool kWholeVectors>
       }
     });
   });
+}
+
+template <class T, Reduction kKind, bool kWholeVectors>
+JAX_DEVOPS_SIMD auto FoldNestFor(const RowGroup<Compute<T>>& group) {
+  if (group.is_first && group.count == 2) return FoldNest<T, kKind, kWholeVectors, 2>;
+  if (group.is_first && group.count == 3) return FoldNest<T, kKind, kWholeVectors, 3>;
+  return FoldNest<T, kKind, kWholeVectors, 0>;
 }
 
 // Without count_padding, this pass divides by the number of rows that each window has.
@@ -162,8 +172,11 @@ void Fold(const Problem& p, const Tile& tile, const Folded<Compute<T>, kKind>& f
           added.offset = i * slice + j * row;
           added.tap = ((i - Start(p.d, d)) * p.h.kernel + j - Start(p.h, h)) * p.w.kernel;
           if (group.count < kGroupRows && (i + 1 < ds.end || j + 1 < hs.end)) continue;
-          if (whole) FoldNest<T, kKind, true>(from, folded, to, vectors, group, 0);
-          if (tail) FoldNest<T, kKind, false>(from + whole, folded, to + whole, tails, group, tail);
+          if (whole) FoldNestFor<T, kKind, true>(group)(from, folded, to, vectors, group, 0);
+          if (tail) {
+            FoldNestFor<T, kKind, false>(group)(from + whole, folded, to + whole, tails, group,
+                                                tail);
+          }
           group.count = 0, group.is_first = false;
         }
       }

@@ -52,13 +52,18 @@ void PoolLongWindows(const Problem& p, const Pool& pool) {
     const Results<T, kKind> results{static_cast<T*>(p.y), p.argmax};
     const Axis w = p.w;
     const bool is_cut = ReadsPadding(w);
+    // Small global windows have a loop of their own, out of which nearly all can be hoisted.
+    const bool is_short = !is_cut && w.output == 1 && w.kernel < 4 * kLanes<T>;
     const T* plane = static_cast<const T*>(p.x) + begin / w.output * w.input;
     int64_t window = begin % w.output;
     P windows[kLanes<T>];
     Vec<C> sizes = Splat(static_cast<C>(w.kernel));
     for (int64_t first = begin; first < end; first += kLanes<T>) {
       const int64_t count = Min<int64_t>(kLanes<T>, end - first);
-      for (int64_t i = 0; i < count; ++i) {
+      for (int64_t i = 0; is_short && i < count; ++i, plane += w.input) {
+        windows[i] = ReducePixels<T, kKind>(plane, uint64_t(w.kernel) % (4 * kLanes<T>), 0);
+      }
+      for (int64_t i = 0; !is_short && i < count; ++i) {
         const int64_t start = Start(w, window);
         const Span span = is_cut ? PixelsOf(w, window) : Span{start, start + w.kernel};
         windows[i] = ReducePixels<T, kKind>(plane + span.begin, span.size(), span.begin - start);

@@ -115,12 +115,9 @@ void PoolInTiles(const Problem& p, bool by_pixels, const Pool& pool) {
       T* y = static_cast<T*>(p.y) + pixel * p.channels;
       const Results<C, kKind> results{kIsHalf<T> ? wide.data() : reinterpret_cast<C*>(y),
                                       kKind == kArgmax ? p.argmax + pixel * p.channels : nullptr};
-      constexpr decltype(&SlidePixels<C, kKind, 1>) kSlides[kMostStride] = {
-          SlidePixels<C, kKind, 1>, SlidePixels<C, kKind, 2>, SlidePixels<C, kKind, 3>,
-          SlidePixels<C, kKind, 4>};
       if (by_pixels) {
-        kSlides[p.w.stride - 1](p, tile, folded, results, tiles.dense,
-                                has_places ? places.data() : nullptr);
+        SlidePixelsFor<C, kKind>(p.w)(p, tile, folded, results, tiles.dense,
+                                      has_places ? places.data() : nullptr);
       } else {
         SlideChannels(p, tile, folded, results);
       }

@@ -65,39 +65,53 @@ JAX_DEVOPS_SIMD Partial<C, kKind> GetStrided(const Folded<C, kKind>& folded, int
 
 // Each lane takes a result, for one channel or a stride of 1. If the folded rows are `dense`, as
 // far apart as the windows' are, vectors run on from row to row. `places` holds each result's
-// offset in its row, and is null if no tap falls outside one.
-template <class C, Reduction kKind, int kStride>
+// offset in its row, and is null if no tap falls outside one. kKernel, if not 0, is the window's
+// width.
+template <class C, Reduction kKind, int kStride, int kKernel = 0>
 void SlidePixels(const Problem& p, const Tile& tile, const Folded<C, kKind> folded,
                  const Results<C, kKind> results, bool dense,
                  const UnsignedOfSize<sizeof(C)>* places) {
   using P = Partial<C, kKind>;
   using Tap = typename P::Tap;
-  const int64_t kernel = p.w.kernel, channels = kStride == 1 ? p.channels : 1;
+  const int64_t kernel = kKernel ? kKernel : p.w.kernel, channels = kStride == 1 ? p.channels : 1;
   const int64_t shift = (Start(p.w, tile.w.begin) - folded.columns.begin) * channels;
   const Tap limit = folded.columns.size() * channels;
   const C scale = Scale<C>(p, kernel);
-  const bool counts = kKind == kSum && !p.count_padding && places;
+  const bool counts = kKind == kSum && !p.count_padding;
   int64_t rows = tile.rows(), length = tile.w.size() * channels;
   if (dense) length *= rows, rows = 1;
 
-  for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t i = 0; i < length; i += kLanes<C>) {
-      const auto place = places ? LoadPack<kLanes<C>>(places + i) * kStride : typename P::Taps{};
+  const auto slide = [&]<bool kIsCut>(int64_t row) JAX_DEVOPS_INLINED {
+    ForEachVector<C>(length, [&](int64_t i, int64_t lanes) JAX_DEVOPS_INLINED {
+      const auto place = kIsCut ? LoadPack<kLanes<C>>(places + i) * kStride : typename P::Taps{};
       Vec<C> count{};
       const auto term = [&](int64_t t) JAX_DEVOPS_INLINED {
         const int64_t offset = shift + t * channels;
         const P taps = GetStrided<kStride>(folded, row * folded.pitch + i * kStride + offset);
-        if (!places) return taps.Shifted(t);
+        if constexpr (!kIsCut) return taps.Shifted(t);
         const auto inside = place + Tap(offset) < limit;
         if constexpr (kKind == kSum) count = inside ? count + 1 : count;
         return taps.Shifted(t).Only(inside);
       };
       P total = term(0);
       for (int64_t t = 1; t < kernel; ++t) total.Merge(term(t));
-      if (counts) total.value /= count;
-      results.Put(row * length + i, total, counts ? 1 : scale, length - i);
-    }
+      if (kIsCut && counts) return results.Put(row * length + i, total, 1 / count, lanes);
+      results.Put(row * length + i, total, scale, lanes);
+    });
+  };
+  for (int64_t row = 0; row < rows; ++row) {
+    places ? slide.template operator()<true>(row) : slide.template operator()<false>(row);
   }
+}
+
+// Windows of 2 and 3 are so short that a loop over their taps would take most of the time.
+template <class C, Reduction kKind>
+decltype(&SlidePixels<C, kKind, 1>) SlidePixelsFor(const Axis& w) {
+  if (w.stride == 1)
+    return w.kernel == 3 ? &SlidePixels<C, kKind, 1, 3> : &SlidePixels<C, kKind, 1>;
+  if (w.stride > 2) return w.stride == 3 ? &SlidePixels<C, kKind, 3> : &SlidePixels<C, kKind, 4>;
+  if (w.kernel == 2) return SlidePixels<C, kKind, 2, 2>;
+  return w.kernel == 3 ? &SlidePixels<C, kKind, 2, 3> : &SlidePixels<C, kKind, 2>;
 }
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::pooling
