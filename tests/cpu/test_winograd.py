@@ -90,7 +90,12 @@ def drop_in(x, w, **options):
     return jd.nn.conv_general_dilated(x, w, (1, 1), "SAME", **options)
 
 
-@pytest.mark.parametrize("function", [on_cpu, drop_in], ids=["conv", "drop-in"])
+transposed = functools.partial(jd.conv_transpose, padding=1, backend="cpu")
+
+
+@pytest.mark.parametrize(
+    "function", [on_cpu, drop_in, transposed], ids=["conv", "drop-in", "conv_transpose"]
+)
 @pytest.mark.parametrize(
     "precision, default, allowed",
     [

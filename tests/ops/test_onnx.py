@@ -39,15 +39,28 @@ def gemm(a, b, c=None, transA=0, transB=0, **factors):
     return jd.gemm(a, b, c, trans_a=bool(transA), trans_b=bool(transB), **factors)
 
 
-def conv(
-    x, w, bias=None, auto_pad=b"NOTSET", pads=(0,) * 4, strides=1, dilations=1, group=1, **implied
-):
-    require(x.ndim == 4)
-    if auto_pad == b"SAME_LOWER":  # "SAME" puts an odd pixel at the other end.
-        flipped = conv(jnp.flip(x, (2, 3)), jnp.flip(w, (2, 3)), bias, b"SAME_UPPER", pads, strides)
-        return jnp.flip(flipped, (2, 3))
-    padding = "SAME" if auto_pad == b"SAME_UPPER" else (pads[0::2], pads[1::2])
-    return jd.conv(x, w, bias, stride=strides, padding=padding, dilation=dilations, groups=group)
+def window_of(x, auto_pad=b"NOTSET", pads=(), strides=1, dilations=1, group=1, kernel_shape=()):
+    rank = x.ndim - 2
+    sides = list(zip(pads[:rank], pads[rank:], strict=True)) or 0
+    return {
+        "stride": strides,
+        "padding": "SAME" if auto_pad == b"SAME_UPPER" else sides,
+        "dilation": dilations,
+        "groups": group,
+        "layout": "NC" + "DHW"[-rank:],
+    }
+
+
+def conv(x, w, bias=None, **attributes):
+    if attributes.get("auto_pad") == b"SAME_LOWER":  # "SAME" puts an odd pixel at the other end.
+        flip = functools.partial(jnp.flip, axis=range(2, x.ndim))
+        return flip(conv(flip(x), flip(w), bias, **attributes | {"auto_pad": b"SAME_UPPER"}))
+    return jd.conv(x, w, bias, **window_of(x, **attributes))
+
+
+def conv_transpose(x, w, bias=None, output_padding=0, **attributes):
+    require("output_shape" not in attributes)
+    return jd.conv_transpose(x, w, bias, output_padding=output_padding, **window_of(x, **attributes))
 
 
 def pool(function, x, kernel_shape=None, auto_pad=b"NOTSET", pads=None, strides=1, **attributes):
@@ -127,6 +140,7 @@ TRANSLATIONS = {
     "GlobalMaxPool": functools.partial(pool, jd.max_pool),
     "AveragePool": average_pool,
     "GlobalAveragePool": average_pool,
+    "ConvTranspose": conv_transpose,
     "Col2Im": col2im,
     "Attention": attention,
 }

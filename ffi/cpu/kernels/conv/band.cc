@@ -112,11 +112,14 @@ void Band<F>::ListPixels(int64_t* offsets) const {
 }
 
 template <class F>
-void Band<F>::ListTaps(int64_t channels, bool channels_first, int64_t* offsets) const {
-  const int64_t taps = window_.d.kernel * window_.h.kernel * window_.w.kernel;
+void Band<F>::ListTaps(const ops::Window& window, int64_t channels, bool channels_first,
+                       int64_t* offsets) const {
+  const int64_t taps = window.d.kernel * window.h.kernel * window.w.kernel;
   const int64_t next_channel = channels_first ? taps : 1, next_tap = channels_first ? 1 : channels;
-  ForEachTap(window_, [&](int64_t index, Tap tap) {
-    const int64_t first = TapOffset(tap), stride = channel_;
+  const int64_t corner = TapOffset(
+      {window_.d.pad - window.d.pad, window_.h.pad - window.h.pad, window_.w.pad - window.w.pad});
+  ForEachTap(window, [&](int64_t index, Tap tap) {
+    const int64_t first = corner + TapOffset(tap), stride = channel_;
     int64_t* to = offsets + index * next_tap;
     for (int64_t c = 0; c < channels; ++c) to[c * next_channel] = first + c * stride;
   });

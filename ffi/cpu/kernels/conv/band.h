@@ -62,7 +62,9 @@ class Band {
   // The offsets of all pixels of the box.
   void ListPixels(int64_t* offsets) const;
   // The offsets of [channels, taps], or of [taps, channels].
-  void ListTaps(int64_t channels, bool channels_first, int64_t* offsets) const;
+  // The window is the band's own, or with no stride or dilation any that lies within that.
+  void ListTaps(const ops::Window& window, int64_t channels, bool channels_first,
+                int64_t* offsets) const;
 
  private:
   // A phase is named by its first tap.

@@ -1,6 +1,6 @@
 // Chooses a path for each convolution, from its shapes and strides alone.
 #include "ops/conv.h"
-#include "cpu/kernels/conv/convolution.h"
+#include "cpu/kernels/conv/phases.h"
 #include "cpu/kernels/gemm/product.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
@@ -39,33 +39,33 @@ bool SuitsPointwise(const Convolution& conv) {
          (conv.y.channel == 1 || conv.y.column == 1) && (conv.w.filter == 1 || conv.w.channel == 1);
 }
 
-// Filters that fill no vector, or not two while rows are long beside their padding. Phases that
-// take turns along a row would have to be written element by element.
-bool SuitsPlanar(const Phases& phases) {
-  const Convolution& conv = *phases.all;
-  return conv.filters < conv.lanes() * (conv.window.w.output >= 16 && phases.across == 1 ? 2 : 1);
+// Filters that fill no vector, or not two while rows are long beside their padding.
+bool SuitsPlanar(const Convolution& conv) {
+  return conv.filters < conv.lanes() * (conv.window.w.output >= 16 ? 2 : 1);
 }
 
 enum PathIndex { kPointwise, kDepthwise, kPlanar, kWinograd, kDirect };
 
 int ChoosePath(const Phases& phases, const Planner& planner) {
-  const auto all = [&](bool (*suits)(const Convolution&)) {
-    for (const Convolution& conv : phases) {
-      if (!suits(conv)) return false;
-    }
-    return true;
+  const auto count = [&](bool (*suits)(const Convolution&)) {
+    int64_t found = 0;
+    for (const Convolution& conv : phases) found += suits(conv);
+    return found;
   };
-  const bool pointwise = all(SuitsPointwise), depthwise = all(SuitsDepthwise);
+  const bool pointwise = count(SuitsPointwise) == phases.count;
+  const bool depthwise = SuitsDepthwise(*phases.all);
   const auto preferred = [&] {
     if (pointwise) return kPointwise;
     if (depthwise) return kDepthwise;
-    if (SuitsPlanar(phases)) return kPlanar;
-    return all(SuitsWinograd) ? kWinograd : kDirect;
+    if (SuitsPlanar(*phases.all)) return kPlanar;
+    // With channels first, a phase that runs on its own writes its results one by one.
+    const int64_t least = phases.all->y.channel == 1 ? 1 : phases.count;
+    return count(SuitsWinograd) >= least ? kWinograd : kDirect;
   };
   const Path paths[] = {{"pointwise", pointwise},
                         {"depthwise", depthwise},
                         {"planar", true},
-                        {"winograd", all(CanUseWinograd)},
+                        {"winograd", count(CanUseWinograd) > 0},
                         {"direct", true}};
   return planner.Choose(paths, {preferred()}).path;
 }
@@ -119,11 +119,13 @@ void Convolve(const Phases& phases, const Pool& pool, const Planner& planner) {
   const int path = ChoosePath(phases, planner);
   if (planner.dry_run) return;
   if (path == kDirect) return ConvolveDirect(phases, pool);
+  if (path == kPlanar) return ConvolvePlanar(phases, pool);
   for (const Convolution& conv : phases) {
     if (path == kPointwise) ConvolvePointwise(conv, pool);
     if (path == kDepthwise) ConvolveDepthwise(conv, pool);
-    if (path == kPlanar) ConvolvePlanar(conv, pool);
-    if (path == kWinograd && !ConvolveWinograd(conv, pool)) ConvolveDirect({&conv}, pool);
+    if (path == kWinograd && !(CanUseWinograd(conv) && ConvolveWinograd(conv, pool))) {
+      ConvolveDirect({&conv}, pool);
+    }
   }
 }
 

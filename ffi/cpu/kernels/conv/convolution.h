@@ -67,6 +67,14 @@ struct Box {
   int64_t pixels() const { return images.count * frames.count * rows.count * columns.count; }
   Pixel first() const { return {images.first, frames.first, rows.first, columns.first}; }
 
+  // The part that has outputs of that window, which may be empty.
+  Box Within(const ops::Window& window) const {
+    const auto crop = [](Span span, const ops::WindowAxis& axis) {
+      return Span{span.first, Min(span.count, axis.output - span.first)};
+    };
+    return {images, crop(frames, window.d), crop(rows, window.h), crop(columns, window.w)};
+  }
+
   // Calls body(pixels before, first pixel) for runs of whole rows that have `run` pixels each.
   template <class Body>
   void ForEachRun(int64_t run, const Body& body) const {
@@ -144,31 +152,11 @@ struct Boxes {
   }
 };
 
-// Convolutions of one x that differ in their windows and weights, and whose results interleave in
-// one array. The first has the most outputs along each axis.
-struct Phases {
-  const Convolution* all;
-  int64_t count = 1;
-  int64_t across = 1;  // Each run of this many takes turns along the same rows, and fills them.
-
-  const Convolution* begin() const { return all; }
-  const Convolution* end() const { return all + count; }
-};
-
 // The plain convolution of these dense arrays.
 Convolution Describe(const ops::ConvShape& shape, Address x, Address w, Address y);
 
-// Chooses one of the paths below for all phases.
-void Convolve(const Phases& phases, const Pool& pool, const Planner& planner);
-
 // Writes only what the epilogue makes of a sum of no terms.
 void ConvolveNothing(const Convolution& conv, const Pool& pool);
-
-// Vectors along filters: any convolution with at least one channel.
-void ConvolveDirect(const Phases& phases, const Pool& pool);
-
-// Vectors along pixels: the same, but made for groups with too few filters to fill a vector.
-void ConvolvePlanar(const Convolution& conv, const Pool& pool);
 
 // Vectors along groups of one channel and one filter each, with channels last.
 bool SuitsDepthwise(const Convolution& conv);

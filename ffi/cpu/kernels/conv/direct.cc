@@ -2,6 +2,7 @@
 // operand is never built: tables of offsets lead the micro-kernel through a band of the input.
 // A task owns a box of pixels and a block of filters, and goes through the channels in blocks.
 #include "cpu/kernels/conv/band.h"
+#include "cpu/kernels/conv/phases.h"
 #include "cpu/kernels/gemm/pairs.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
@@ -49,7 +50,7 @@ void SumBox(const Convolution& conv, const Box& box, int64_t group, Span filters
     band.Load({group * conv.channels + span.first, span.count});
     if (paired) PairChannels(band, interleaved, span.count, pairs.data());
     if (block == 0 || span.count < channels.size) {
-      band.ListTaps(paired && !halved ? span.count / 2 : span.count, dense, steps);
+      band.ListTaps(conv.window, paired && !halved ? span.count / 2 : span.count, dense, steps);
       for (int64_t k = 0, kept = 0; halved && k < span.count * conv.taps(); ++k) {
         if (steps[k] % 2 == 0) steps[kept++] = steps[k] / 2;
       }
@@ -75,33 +76,19 @@ void ConvolveRows(const Phases& phases, const Box& box, int64_t group, Span filt
   const int64_t width = RoundUp(filters.count, kLanes<F>), stride = phases.count * width;
   const int64_t first_filter = group * phases.all->filters + filters.first;
   const Scratch<F> sums(box.pixels() * stride);
-  const int64_t run = phases.count == 1 ? phases.all->EvenRun(box) : box.columns.count;
+  const auto [merged, results] = MergedRows(phases, box);
+  const int64_t run = phases.count == 1 ? merged.EvenRun(box) : results.columns.count;
   if (phases.count == 1 && run == box.pixels()) {
-    const Output output = phases.all->OutputAt(box.first(), first_filter);
-    return SumBox<F>(*phases.all, box, group, filters, {sums.data(), width}, &output);
+    const Output output = merged.OutputAt(box.first(), first_filter);
+    return SumBox<F>(merged, box, group, filters, {sums.data(), width}, &output);
   }
-  int64_t results = run * phases.count;
   for (int64_t phase = 0; phase < phases.count; ++phase) {
-    const Convolution& conv = phases.all[phase];
-    SumBox<F>(conv, box, group, filters, {&sums[phase * width], stride}, nullptr);
-    results -= box.columns.first + box.columns.count > conv.window.w.output;
+    SumBox<F>(phases.all[phase], box, group, filters, {&sums[phase * width], stride}, nullptr);
   }
-  box.ForEachRun(run, [&](int64_t pixel, Pixel first) {
-    Output output = phases.all->OutputAt(first, first_filter);
-    output.out.row /= phases.count;
-    Finish(&sums[pixel * stride], width, results, filters.count, output);
+  results.ForEachRun(run, [&](int64_t pixel, Pixel first) {
+    Finish(&sums[pixel / results.columns.count * box.columns.count * stride], width, run,
+           filters.count, merged.OutputAt(first, first_filter));
   });
-}
-
-// The part of a box that a phase has.
-Box Within(Box box, const ops::Window& window) {
-  const auto crop = [](Span& span, const ops::WindowAxis& axis) {
-    span.count = Min(span.count, axis.output - span.first);
-  };
-  crop(box.frames, window.d);
-  crop(box.rows, window.h);
-  crop(box.columns, window.w);
-  return box;
 }
 
 template <class F>
@@ -122,7 +109,7 @@ void ConvolveAs(const Phases& phases, const Pool& pool) {
   const int64_t most_pixels =
       Clamp(kMostPixels * kMostFilters / (phases.across * most_filters), kTileRows, kMostPixels);
   // Phases of other rows and frames are tasks of their own.
-  const int64_t copies = conv.groups * phases.count / phases.across;
+  const int64_t copies = conv.groups * phases.runs();
   const Grid grid = ChooseGrid({Min(conv.pixels(), most_pixels), most_filters}, copies,
                                UsefulThreads(pool, nanoseconds), cut_pixels, cut_filters);
   const Boxes boxes = cut_pixels(grid.rows);
@@ -131,8 +118,8 @@ void ConvolveAs(const Phases& phases, const Pool& pool) {
   ParallelRanges(pool, tasks, nanoseconds / tasks, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t block = task / filters.count, copy = block % copies;
-      const Phases row{phases.all + copy / conv.groups * phases.across, phases.across};
-      const Box box = Within(boxes[block / copies], row.all->window);
+      const Phases row = phases.Run(copy / conv.groups);
+      const Box box = boxes[block / copies].Within(row.all->window);
       if (box.pixels() == 0) continue;
       ConvolveRows<F>(row, box, copy % conv.groups, SpanOf(filters, task % filters.count));
     }

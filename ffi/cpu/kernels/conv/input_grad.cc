@@ -2,7 +2,7 @@
 // swapped. With a stride, each phase of dx (every stride-th element, from some start) meets only
 // some taps, and is a convolution of stride 1 with those: no zero is ever multiplied.
 // conv_transpose is the same with an epilogue.
-#include "cpu/kernels/conv/convolution.h"
+#include "cpu/kernels/conv/phases.h"
 #include "ops/conv.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
@@ -45,12 +45,18 @@ struct ReachedPhases {
   bool all() const { return count == period; }
 };
 
-// Swaps the roles of x and y, and of channels and filters. The window stays that of `forward`.
+// Swaps the roles of x and y, and of channels and filters. The window still leads from y to x.
 Convolution Swapped(const Convolution& forward) {
   Convolution conv = forward;
   conv.x = forward.y, conv.y = forward.x;
   conv.channels = forward.filters, conv.filters = forward.channels;
   conv.w.channel = forward.w.filter, conv.w.filter = forward.w.channel;
+  // A lone window has no stride of its own. A long one leaves each result just the tap that it
+  // meets.
+  for (ops::WindowAxis* axis : {&conv.window.d, &conv.window.h, &conv.window.w}) {
+    if (axis->output == 1)
+      axis->stride = Max(axis->input + axis->pad, axis->kernel * axis->dilation);
+  }
   return conv;
 }
 

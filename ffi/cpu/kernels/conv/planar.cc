@@ -2,6 +2,7 @@
 // one fixed offset, so a vector runs on from the end of a row into the next, and narrow images
 // fill it too. The sums that this gives for the padding between rows are dropped.
 #include "cpu/kernels/conv/band.h"
+#include "cpu/kernels/conv/phases.h"
 #include "cpu/kernels/gemm/lookahead.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
@@ -52,12 +53,12 @@ void MultiplyPlane(const Plane<F>& plane, Lookahead& inputs, Lookahead& results)
   }
 }
 
-// Writes the sums of some filters, `stride` apart, in which pixels lie as they do in the band.
+// Writes the sums of some filters, whose channels, frames and rows have the strides of `planes`.
 template <class F>
-void FinishPlanes(const Convolution& conv, const Box& box, const Band<F>& band, Span filters,
-                  const F* sums, int64_t stride) {
-  const int64_t pitch = band.PixelOffset({0, 0, 1, 0});
-  for (int64_t k = 0; k < box.frames.count; ++k, sums += band.PixelOffset({0, 1, 0, 0})) {
+void FinishPlanes(const Convolution& conv, const Box& box, Span filters, const Images& planes) {
+  const int64_t pitch = planes.row, stride = planes.channel;
+  const F* sums = planes.start.as<F>();
+  for (int64_t k = 0; k < box.frames.count; ++k, sums += planes.frame) {
     const auto at = [&](int64_t f, int64_t i) {
       const Pixel pixel{box.images.first, box.frames.first + k, box.rows.first + i,
                         box.columns.first};
@@ -79,6 +80,41 @@ void FinishPlanes(const Convolution& conv, const Box& box, const Band<F>& band, 
   }
 }
 
+template <int kHalf>
+constexpr int Zipped(int i, int lanes) {
+  return kHalf * lanes / 2 + i / 2 + i % 2 * lanes;
+}
+
+// Takes an element from each of `count` runs of whole vectors in turn. They lie `stride` apart.
+template <class F>
+void Interleave(const F* runs, int64_t count, int64_t stride, int64_t length, F* to) {
+  if (count != 2) return Gather({AddressOf(runs), 1, stride}, length, count, to, count);
+  for (int64_t i = 0; i < length; i += kLanes<F>) {
+    const Vec<F> even = Load(runs + i), odd = Load(runs + stride + i);
+    Store(to + 2 * i, Shuffle<Zipped<0>>(even, odd));
+    Store(to + 2 * i + kLanes<F>, Shuffle<Zipped<1>>(even, odd));
+  }
+}
+
+// Writes sums that lie as [phases, filters, pixels]. `sums.image` leads to the next phase.
+template <class F>
+void FinishPhases(const Phases& phases, const Box& box, Span filters, int64_t length,
+                  const Images& sums) {
+  if (phases.count == 1) return FinishPlanes<F>(*phases.all, box, filters, sums);
+  const int64_t across = phases.across, stride = across * RoundUp(length, kLanes<F>);
+  const Scratch<F> rows(filters.count * stride);
+  for (int64_t run = 0; run < phases.runs(); ++run) {
+    for (int64_t f = 0; f < filters.count; ++f) {
+      Interleave(sums.At({run * across, 0, 0, 0}, f).as<F>(), across, sums.image, length,
+                 &rows[f * stride]);
+    }
+    const MergedRows merged(phases.Run(run), box);
+    if (merged.box.pixels() == 0) continue;
+    FinishPlanes<F>(merged.conv, merged.box, filters,
+                    {AddressOf(rows.data()), 0, stride, across * sums.frame, across * sums.row, 1});
+  }
+}
+
 // Rows of some channels of an image with channels first, which are one run for each channel.
 Lookahead RowsAhead(const Images& images, int64_t n, Span channels, Span rows) {
   return {{images.At({n, 0, rows.first, 0}, channels.first), images.channel, 1},
@@ -87,27 +123,33 @@ Lookahead RowsAhead(const Images& images, int64_t n, Span channels, Span rows) {
 }
 
 // Works on a box within one image, `together` groups at a time, which is more than 1 only if the
-// channels are one block. `weights` are dense, as [groups, filters, channels, taps].
+// channels are one block. Each phase has dense `weights`, as [groups, filters, channels, taps].
 template <class F>
-void ConvolveBox(const Convolution& conv, const F* weights, const Box& box, Span groups,
+void ConvolveBox(const Phases& phases, const F* const* weights, const Box& box, Span groups,
                  int64_t together, const Parts& channels) {
   constexpr decltype(&MultiplyPlane<1, F>) kKernels[] = {MultiplyPlane<1>, MultiplyPlane<2>,
                                                          MultiplyPlane<3>, MultiplyPlane<4>};
-  const Band<F> band(conv.x, conv.window, box, together * channels.size, BandLayout::kFlat);
-  const int64_t taps = conv.taps(), filter_size = conv.channels * taps;
+  const Convolution& conv = *phases.all;
+  const Band<F> band(conv.x, phases.Reach(), box, together * channels.size, BandLayout::kFlat);
   const int64_t length =
       band.PixelOffset({0, box.frames.count - 1, box.rows.count - 1, box.columns.count});
   const int64_t stride = RoundUp(length, kLanes<F>) + Band<F>::kSlack;
-  const Scratch<F> sums(together * conv.filters * stride);
-  const Scratch<int64_t> steps(channels.size * taps);
-  band.ListTaps(channels.size, true, steps.data());
+  const int64_t next_phase = together * conv.filters * stride;
+  const Scratch<F> sums(phases.count * next_phase);
+  int64_t most_steps = 0;
+  for (const Convolution& phase : phases)
+    most_steps = Max(most_steps, channels.size * phase.taps());
+  const Scratch<int64_t> steps(phases.count * most_steps);
+  for (int64_t p = 0; p < phases.count; ++p) {
+    band.ListTaps(phases.all[p].window, channels.size, true, &steps[p * most_steps]);
+  }
   const Parts tiles = Cut(conv.filters, kMostFilters);
-  const int64_t calls = together * tiles.count * CeilDiv(length, kVectors[tiles.size] * kLanes<F>);
+  const int64_t calls =
+      phases.count * together * tiles.count * CeilDiv(length, kVectors[tiles.size] * kLanes<F>);
   // Where planes are long streams, memory works on the next while the FMAs work on this one.
   constexpr int64_t kLongPlane = 512;
-  const bool streams = length >= kLongPlane && conv.x.column == 1 && conv.y.column == 1 &&
-                       conv.window.rank < 3 && conv.window.h.stride <= 2 &&
-                       box.columns.count == conv.window.w.output;
+  const bool streams = length >= kLongPlane && conv.x.column == 1 && conv.window.rank < 3 &&
+                       conv.window.h.stride <= 2 && box.columns.count == conv.window.w.output;
   const int64_t top = Clamp(box.rows.first * conv.window.h.stride, 0, conv.window.h.input);
   const Span input_rows{top, Min(box.rows.count * conv.window.h.stride, conv.window.h.input - top)};
 
@@ -115,7 +157,8 @@ void ConvolveBox(const Convolution& conv, const F* weights, const Box& box, Span
     const int64_t count = Min(together, end - first);
     const Span filters{first * conv.filters, count * conv.filters};
     Lookahead inputs, results;
-    if (streams) results = RowsAhead(conv.y, box.images.first, filters, box.rows);
+    if (streams && conv.y.column == 1)
+      results = RowsAhead(conv.y, box.images.first, filters, box.rows);
     results.Spread(calls * channels.count);
     for (int64_t block = 0; block < channels.count; ++block) {
       const Span span = SpanOf(channels, block);
@@ -127,21 +170,26 @@ void ConvolveBox(const Convolution& conv, const F* weights, const Box& box, Span
                            {next, Min(loaded.count, end * conv.channels - next)}, input_rows);
       }
       inputs.Spread(calls);
-      for (int64_t group = 0; group < count; ++group) {
-        for (int64_t tile = 0; tile < tiles.count; ++tile) {
-          const int64_t f = group * conv.filters + tiles.Begin(tile);
-          const Plane<F> plane{band.data() + group * span.count * band.channel_stride(),
-                               steps.data(),
-                               span.count * taps,
-                               length,
-                               weights + (filters.first + f) * filter_size + span.first * taps,
-                               filter_size,
-                               {&sums[f * stride], stride, block > 0}};
-          kKernels[tiles.Size(tile) - 1](plane, inputs, results);
+      for (int64_t p = 0; p < phases.count; ++p) {
+        const int64_t taps = phases.all[p].taps(), filter_size = conv.channels * taps;
+        for (int64_t group = 0; group < count; ++group) {
+          for (int64_t tile = 0; tile < tiles.count; ++tile) {
+            const int64_t f = group * conv.filters + tiles.Begin(tile);
+            const Plane<F> plane{band.data() + group * span.count * band.channel_stride(),
+                                 &steps[p * most_steps],
+                                 span.count * taps,
+                                 length,
+                                 weights[p] + (filters.first + f) * filter_size + span.first * taps,
+                                 filter_size,
+                                 {&sums[p * next_phase + f * stride], stride, block > 0}};
+            kKernels[tiles.Size(tile) - 1](plane, inputs, results);
+          }
         }
       }
     }
-    FinishPlanes(conv, box, band, filters, sums.data(), stride);
+    FinishPhases<F>(phases, box, filters, length,
+                    {AddressOf(sums.data()), next_phase, stride, band.PixelOffset({0, 1, 0, 0}),
+                     band.PixelOffset({0, 0, 1, 0}), 1});
   }
 }
 
@@ -160,20 +208,30 @@ void GatherWeights(const Convolution& conv, F* to) {
 }
 
 template <class F>
-void ConvolveAs(const Convolution& conv, const Pool& pool) {
+void ConvolveAs(const Phases& phases, const Pool& pool) {
   // A whole cache line of an input with channels last.
   constexpr int64_t kChannels = 16;
   // Over all channels, so that a band stays in L1.
   constexpr int64_t kBandPixels = 4096;
   // Fewer would spend more on the rows that neighbouring bands share than they save.
   constexpr int64_t kLeastPixels = 1024;
-  constexpr int64_t kLoadsPerBand = 16;  // Repay setting it up.
+  constexpr int64_t kLoadsPerBand = 16;    // Repay setting it up.
+  constexpr int64_t kMostSums = 64 << 10;  // Of several phases; they stay in L2.
+  const Convolution& conv = *phases.all;
   const int64_t filter_size = conv.channels * conv.taps();
-  const bool in_place = conv.w.start.dtype == kDtypeOf<F> && conv.HasDenseFilters() &&
-                        conv.w.filter == filter_size && conv.w.group == conv.filters * filter_size;
-  const Scratch<F> copy(in_place ? 0 : conv.groups * conv.filters * filter_size);
-  if (!in_place) GatherWeights(conv, copy.data());
-  const F* weights = in_place ? conv.w.start.as<F>() : copy.data();
+  const int64_t tap_size = conv.groups * conv.filters * conv.channels;
+  const bool in_place = phases.count == 1 && conv.w.start.dtype == kDtypeOf<F> &&
+                        conv.HasDenseFilters() && conv.w.filter == filter_size &&
+                        conv.w.group == conv.filters * filter_size;
+  int64_t taps = 0;
+  for (const Convolution& phase : phases) taps += phase.taps();
+  const Scratch<F> copy(in_place ? 0 : taps * tap_size);
+  const Scratch<F*> weights(phases.count);
+  weights[0] = in_place ? conv.w.start.as<F>() : copy.data();
+  for (int64_t p = 0; p < phases.count && !in_place; ++p) {
+    if (p > 0) weights[p] = weights[p - 1] + phases.all[p - 1].taps() * tap_size;
+    GatherWeights(phases.all[p], weights[p]);
+  }
 
   const Parts channels = Cut(conv.channels, kChannels);
   const int64_t widest = Max(channels.size, conv.filters);
@@ -184,27 +242,35 @@ void ConvolveAs(const Convolution& conv, const Pool& pool) {
           ? 1
           : Clamp(Min(interleaved ? kChannels : kBandPixels / 4 / image, kChannels) / widest, 1,
                   conv.groups);
-  const int64_t most_pixels = Max(kBandPixels / (together * widest), kLeastPixels);
+  int64_t most_pixels = Max(kBandPixels / (together * widest), kLeastPixels);
+  if (phases.count > 1) {
+    const int64_t planes = phases.count * together * conv.filters;
+    most_pixels = Clamp(kMostSums / planes, Band<F>::kSlack, most_pixels);
+  }
   const Parts groups = Cut(conv.groups, together * kLoadsPerBand, together);
-  const double nanoseconds = FmaNanoseconds<F>(conv.multiply_adds()) +
-                             StreamNanoseconds(2.0 * conv.pixels() * conv.groups *
-                                               (conv.channels + conv.filters) * sizeof(F));
+  const double nanoseconds =
+      FmaNanoseconds<F>(double(conv.pixels()) * taps * tap_size) +
+      StreamNanoseconds(2.0 * conv.pixels() * conv.groups *
+                        (conv.channels + phases.count * conv.filters) * sizeof(F));
   const int threads = UsefulThreads(pool, nanoseconds);
   const int64_t share = conv.pixels() / CeilDiv(threads == 1 ? 1 : 4 * threads, groups.count);
   const Boxes boxes(conv, Min(image, Clamp(share, Band<F>::kSlack, most_pixels)));
   const int64_t tasks = boxes.count * groups.count;
   ParallelRanges(pool, tasks, nanoseconds / tasks, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
-      ConvolveBox(conv, weights, boxes[task / groups.count], SpanOf(groups, task % groups.count),
-                  together, channels);
+      ConvolveBox<F>(phases, weights.data(), boxes[task / groups.count],
+                     SpanOf(groups, task % groups.count), together, channels);
     }
   });
 }
 
 }  // namespace
 
-void ConvolvePlanar(const Convolution& conv, const Pool& pool) {
-  WithComputeType(conv.x.start.dtype, [&]<class F>() { ConvolveAs<F>(conv, pool); });
+void ConvolvePlanar(const Phases& phases, const Pool& pool) {
+  WithComputeType(phases.all->x.start.dtype, [&]<class F>() {
+    if (!phases.IsDilated()) return ConvolveAs<F>(phases, pool);
+    for (const Convolution& conv : phases) ConvolveAs<F>({&conv}, pool);
+  });
 }
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::products

@@ -21,7 +21,7 @@ void SumBlock(const Convolution& conv, const Boxes& boxes, Span slice, int64_t g
     const Box box = boxes[slice.first + index];
     const Band<F> band(conv.x, conv.window, box, channels.count, BandLayout::kPlanar);
     band.Load({group * conv.channels + channels.first, channels.count});
-    band.ListTaps(channels.count, dense, taps.data());
+    band.ListTaps(conv.window, channels.count, dense, taps.data());
     band.ListPixels(pixels.data());
     Panels<F> dy{packed.data(), box.pixels(), filters.count};
     const int64_t run = box.EvenRun(conv.y);

@@ -1,4 +1,5 @@
 // Finds the tiles that Winograd's rounding has spoiled, and computes them again.
+#include "cpu/kernels/conv/phases.h"
 #include "cpu/kernels/conv/winograd.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products::winograd {
