@@ -42,9 +42,9 @@ struct Conv : ConvShape {
 
   bool ResidualBroadcasts() const {
     const auto& [image, channel, d, h, w] = residual_strides;
-    return residual && ((images > 1 && !image) || (filters > 1 && !channel) ||
-                        (window.d.output > 1 && !d) || (window.h.output > 1 && !h) ||
-                        (window.w.output > 1 && !w));
+    return residual &&
+           ((images > 1 && !image) || (filters > 1 && !channel) || (window.d.output > 1 && !d) ||
+            (window.h.output > 1 && !h) || (window.w.output > 1 && !w));
   }
 };
 

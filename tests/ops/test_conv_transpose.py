@@ -33,7 +33,9 @@ def test_it_pads_as_lax_does(padding):
         return [function(x, w[:kernel], *steps) for kernel, *steps in WINDOWS]
 
     x, w = normal(2, 5, 3), normal(4, 2, 3)
-    assert_all_close(*(jax.jit(with_each_window, static_argnums=0)(f, x, w) for f in (ours, theirs)))
+    assert_all_close(
+        *(jax.jit(with_each_window, static_argnums=0)(f, x, w) for f in (ours, theirs))
+    )
 
 
 @pytest.mark.parametrize("padding", ["SAME", ((2, 0), (1, 1))], ids=str)

@@ -60,7 +60,9 @@ def conv(x, w, bias=None, **attributes):
 
 def conv_transpose(x, w, bias=None, output_padding=0, **attributes):
     require("output_shape" not in attributes)
-    return jd.conv_transpose(x, w, bias, output_padding=output_padding, **window_of(x, **attributes))
+    return jd.conv_transpose(
+        x, w, bias, output_padding=output_padding, **window_of(x, **attributes)
+    )
 
 
 def pool(function, x, kernel_shape=None, auto_pad=b"NOTSET", pads=None, strides=1, **attributes):
