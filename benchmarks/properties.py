@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,13 +49,14 @@ def bfloat16(session: Session) -> Section | None:
 
 
 # Those of 4096x4096 may stay in a large cache; the others come from memory.
-_ONE_ROW = [(4096, 4096, {}), (4096, 11008, {}), (576, 49152, {"trans_b": True})]
+_ONE_ROW = [(4096, 4096, False), (4096, 11008, False), (576, 49152, True)]
 
 
 def narrow_weights(session: Session) -> Section | None:
     """one row of float32 times bfloat16 weights, against float32 weights"""
     rows, narrower = [], {}
-    for k, n, params in _ONE_ROW:
+    for k, n, trans_b in _ONE_ROW:
+        params: dict[str, Any] = {"trans_b": True} if trans_b else {}
         narrower[gemm_sample(1, k, n, **params)] = gemm_sample(1, k, n, "bfloat16", **params)
     for case in progress(session.select(narrower)):
         wide, narrow = session.alone(case, narrower[case])

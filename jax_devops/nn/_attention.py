@@ -103,7 +103,7 @@ def _lengths(check: Checks, name: str, value: ArrayLike, batch: int) -> Array:
 
 def _sides(check: Checks, size: Any) -> list[Any]:
     is_pair = isinstance(size, (tuple, list)) or getattr(size, "ndim", 0) > 0
-    sizes = size if is_pair else (size, size)
+    sizes: Any = size if is_pair else (size, size)
     check.require(len(sizes) == 2, "local_window_size", "be one int or a pair", sizes)
     # Indexing an array would trace it under jit.
     is_known = isinstance(sizes, jax.Array) and not isinstance(sizes, jax.core.Tracer)

@@ -123,8 +123,9 @@ def conv_general_dilated(
     lacking = conv_refusal(jax.typeof(x), jax.typeof(w), **params)
     if not must_fall_back(check.op, {lacking: True} if lacking else {}):
         return conv_on_kernels(x, w, **params)
+    params["padding"] = padding
     if not isinstance(padding, str):
-        x, padding, params["lhs_dilation"] = _without_negative_padding(
+        x, params["padding"], params["lhs_dilation"] = _without_negative_padding(
             x, numbers.lhs_spec[2:], pads, steps["lhs_dilation"]
         )
-    return _original(x, w, **params | {"padding": padding})
+    return _original(x, w, **params)

@@ -105,7 +105,7 @@ def _weight_grad(x: Array, dy: Array, *, geometry: Geometry, summed: Sequence[in
 
 
 def _launch_fused(
-    launch: Launch, *operands: Array, geometry: Geometry, activation: str | None, **flags: bool
+    launch: Launch, *operands: Array, geometry: Geometry, activation: str | None, **flags: Any
 ) -> Array:
     code = epilogue.ACTIVATIONS.index(activation)
     return launch(*operands, activation=code, **flags, **geometry.attributes)

@@ -45,7 +45,8 @@ def _signature(operands: str, results: str) -> Callable[..., Signature]:
 
     def signature(first: Any, *_: Any, pooling: Pooling, **__: Any) -> Signature:
         batch = batch_labels(first.ndim - pooling.rank - 1)
-        axes, sizes = {}, {}
+        axes = {}
+        sizes: dict[str, Any] = {}
         for name, spatial in (("x", pooling.image), ("y", pooling.output)):
             labels = tuple(f"{name.upper()}{axis}" for axis in range(pooling.rank))
             axes[name] = batch + join_image("c", labels, pooling.channels_last)
