@@ -86,7 +86,7 @@ class Launcher {
                         (!last || even == group || even <= kNormGroupPack * kNormGroupThreads);
     const int item = packed ? kNormGroupPack : 1, item_channels = last ? item : 1;
     const int64_t unit = packed && last ? even : group;
-    const int held = NormGroupItems(item) * item / item_channels;  // Positions.
+    const int held = kNormGroupItems * item / item_channels;  // Positions.
 
     NormGroupParams p{};
     if (last) {

@@ -26,6 +26,34 @@ struct Two {
   }
 };
 
+// A kernel's parameters. After Forget the compiler must read them again, and work out again what
+// follows from them. It would otherwise hold that for all passes at once, in more scalar registers
+// than AMD has.
+template <class Params>
+class Forgetful {
+ public:
+  JAX_DEVOPS_DEVICE explicit Forgetful(const Params& params) : params_(params) {}
+  JAX_DEVOPS_DEVICE const Params* operator->() const { return &params_ + zero_; }
+  JAX_DEVOPS_DEVICE void Forget() {
+#if defined(__AMDGCN__)
+    zero_ = 0;
+    asm volatile("" : "+s"(zero_));
+#endif
+  }
+
+ private:
+  const Params& params_;
+  u32 zero_ = 0;
+};
+
+// Moves a value that all lanes share to AMD's vector registers, with all that follows from it.
+JAX_DEVOPS_DEVICE int64_t PerLane(int64_t value) {
+#if defined(__AMDGCN__)
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
+
 JAX_DEVOPS_DEVICE int PlaceOn(ThreadAxis axis) {
   return (ThreadIndex() >> axis.shift) & ((1 << axis.bits) - 1);
 }
@@ -113,9 +141,8 @@ struct NormExample {
   const C* scale;
   const C* bias;
 
-  JAX_DEVOPS_DEVICE NormExample(const NormArrays& arrays, int64_t example) {
+  JAX_DEVOPS_DEVICE NormExample(const NormArrays& arrays, Nest<5>::Offsets at) {
     // An absent array has the offset 0, and so stays null.
-    const auto at = arrays.batch.At(example);
     x = static_cast<const T*>(arrays.x) + at[ops::Norm::kX];
     dy = static_cast<const T*>(arrays.dy) + at[ops::Norm::kDy];
     out = static_cast<T*>(arrays.out) + at[ops::Norm::kOut];

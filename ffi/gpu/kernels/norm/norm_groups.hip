@@ -16,7 +16,7 @@ class Groups {
   JAX_DEVOPS_DEVICE void Run() {
     if (!Measure()) return;
     if constexpr (kGradient) {
-      if (!example_.out || SumGradient()) Backward();
+      if (!p_->arrays.out || SumGradient()) Backward();
     } else {
       Forward();
     }
@@ -25,7 +25,7 @@ class Groups {
  private:
   using C = Compute<T>;
   using Sums = Pack<Two<C>, kAcross>;
-  static constexpr int N = kAcross * kAlong, kItems = NormGroupItems(N), kSize = kItems * N;
+  static constexpr int N = kAcross * kAlong, kItems = kNormGroupItems, kSize = kItems * N;
   using Values = Pack<C, kSize>;
 
   struct Record {
@@ -36,8 +36,9 @@ class Groups {
 
   // This and the next return whether the launch goes on.
   JAX_DEVOPS_DEVICE bool Measure() {
+    p_.Forget();
     Moments<C> moments[kAcross];
-    if (p_.pass <= NormPass::kMeasure) {
+    if (p_->pass <= NormPass::kMeasure) {
       ForEachChannel([&] {
         ForEachChunk<false>([&] {
           ForEachSlot([&](int slot) {
@@ -59,16 +60,17 @@ class Groups {
     sums = SumGroups(sums);
     ForEachSlot([&](int slot) {
       moments[slot].count = weights[slot].first, moments[slot].sums = sums[slot];
-      normalize_[slot] = moments[slot].Finish(true, p_.arrays.epsilon);
+      normalize_[slot] = moments[slot].Finish(true, p_->arrays.epsilon);
     });
-    if (p_.pass != NormPass::kMeasure) return true;
+    if (p_->pass != NormPass::kMeasure) return true;
     WithOwnRecord([&](int slot, Record& record) { record.moments = moments[slot]; });
     return false;
   }
 
   JAX_DEVOPS_DEVICE bool SumGradient() {
+    p_.Forget();
     Sums sums = {};
-    if (p_.pass != NormPass::kWrite) {
+    if (p_->pass != NormPass::kWrite) {
       ForEachChannel([&] {
         LoadVectors();
         ForEachChunk<true>([&] {
@@ -83,9 +85,9 @@ class Groups {
     }
     sums = SumGroups(sums);
     ForEachSlot([&](int slot) {
-      means_[slot] = {sums[slot].first / C(p_.set_size), sums[slot].second / C(p_.set_size)};
+      means_[slot] = {sums[slot].first / C(p_->set_size), sums[slot].second / C(p_->set_size)};
     });
-    if (p_.pass != NormPass::kSum) return true;
+    if (p_->pass != NormPass::kSum) return true;
     WithOwnRecord([&](int slot, Record& record) { record.sums = sums[slot]; });
     return false;
   }
@@ -93,7 +95,9 @@ class Groups {
   JAX_DEVOPS_DEVICE void Forward() {
     ForEachChannel([&] {
       LoadVectors();
-      ForEachChunk<false>([&] { Store(Activate(p_.activation, Affine(Normals()))); });
+      ForEachChunk<false>([&] {
+        Store(Apply([&](auto z) { return Activate(p_->activation, z); }, Affine(Normals())));
+      });
     });
   }
 
@@ -108,12 +112,14 @@ class Groups {
           if (i / N < taken_) sums[slot].Add(dz[i], normal[i]);
           dx[i] = normalize_[slot].Gradient(dz[i] * scale_[slot], normal[i], means_[slot]);
         });
-        if (example_.out) Store(dx);
+        if (p_->arrays.out) Store(dx);
       });
-      if (!p_.arrays.sums[0] && !p_.arrays.sums[1]) return;
-      sums = SumOver<kNormGroupThreads>(p_.along, sums);
-      if (PlaceOn(p_.along) > 0 || !is_live_) return;
-      AddShare(p_.arrays, share_ * p_.channels + channel_, sums, image_ < int64_t(p_.runs.value));
+      p_.Forget();
+      if (!p_->arrays.sums[0] && !p_->arrays.sums[1]) return;
+      sums = SumOver<kNormGroupThreads>(p_->along, sums);
+      if (PlaceOn(p_->along) > 0 || !is_live_) return;
+      AddShare(p_->arrays, share_ * p_->channels + channel_, sums,
+               image_ < int64_t(p_->runs.value));
     });
   }
 
@@ -128,8 +134,23 @@ class Groups {
     return z;
   }
 
+  // float64 takes turns: side by side, its values would keep all of a series' terms in registers.
+  template <class Function>
+  JAX_DEVOPS_DEVICE static Values Apply(Function function, Values z) {
+    if constexpr (sizeof(C) == 4) {
+      return function(z);
+    } else {
+#pragma nounroll
+      for (int turn = 0; turn < kSize; ++turn) {
+        const C result = function(Pack<C, 1>{z[0]})[0];
+        ForEachElement([&](int i, int) { z[i] = i + 1 < kSize ? z[i + 1] : result; });
+      }
+      return z;
+    }
+  }
+
   JAX_DEVOPS_DEVICE Values ThroughActivation(Values normal) const {
-    Values dz = ActivationSlope(p_.activation, Affine(normal));
+    Values dz = Apply([&](auto z) { return ActivationSlope(p_->activation, z); }, Affine(normal));
     ForEachElement([&](int i, int) { dz[i] *= C(dy_[i / N][i % N]); });
     return dz;
   }
@@ -145,17 +166,18 @@ class Groups {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) body(i, i % kAcross);
   }
-  JAX_DEVOPS_DEVICE u32 Place(int slot) const { return PlaceOn(p_.across) * kAcross + slot; }
-  JAX_DEVOPS_DEVICE int Width() const { return kAcross << p_.across.bits; }
-  JAX_DEVOPS_DEVICE int Step() const { return kAlong << p_.along.bits; }
+  JAX_DEVOPS_DEVICE u32 Place(int slot) const { return PlaceOn(p_->across) * kAcross + slot; }
+  JAX_DEVOPS_DEVICE int Width() const { return kAcross << p_->across.bits; }
+  JAX_DEVOPS_DEVICE int Step() const { return kAlong << p_->along.bits; }
 
   // Sums over the positions and channels of each group.
-  JAX_DEVOPS_DEVICE Sums SumGroups(Sums sums) const {
+  JAX_DEVOPS_DEVICE Sums SumGroups(Sums sums) {
     __shared__ Two<C> table[kNormGroupThreads * kAcross];
-    sums = SumOver<kNormGroupThreads>(p_.along, sums);
-    if (PlaceOn(p_.along) == 0) ForEachSlot([&](int slot) { table[Place(slot)] = sums[slot]; });
+    p_.Forget();
+    sums = SumOver<kNormGroupThreads>(p_->along, sums);
+    if (PlaceOn(p_->along) == 0) ForEachSlot([&](int slot) { table[Place(slot)] = sums[slot]; });
     Barrier();
-    const int group = p_.group.value;
+    const int group = p_->group.value;
 #pragma nounroll
     for (int at = ThreadIndex() * group; at + group <= Width(); at += kNormGroupThreads * group) {
       Two<C> total = {};
@@ -164,7 +186,7 @@ class Groups {
       table[at] = total;
     }
     Barrier();
-    ForEachSlot([&](int slot) { sums[slot] = table[p_.group.Quotient(Place(slot)) * group]; });
+    ForEachSlot([&](int slot) { sums[slot] = table[p_->group.Quotient(Place(slot)) * group]; });
     Barrier();
     return sums;
   }
@@ -174,10 +196,10 @@ class Groups {
   JAX_DEVOPS_DEVICE void ForEachGroup(Body body) const {
     ForEachSlot([&](int slot) {
       u32 within = Place(slot);
-      const bool starts = p_.group.Peel(within) == 0;
-      const int64_t group = span_ * p_.span_groups + within;
-      if (!starts || within >= p_.span_groups || group >= p_.groups) return;
-      body(slot, static_cast<Record*>(p_.records) + (share_ - segment_) * p_.groups + group);
+      const bool starts = p_->group.Peel(within) == 0;
+      const int64_t group = span_ * p_->span_groups + within;
+      if (!starts || within >= p_->span_groups || group >= p_->groups) return;
+      body(slot, static_cast<Record*>(p_->records) + (share_ - segment_) * p_->groups + group);
     });
   }
 
@@ -185,23 +207,25 @@ class Groups {
   JAX_DEVOPS_DEVICE void ForEachRecord(Body body) const {
     ForEachGroup([&](int slot, const Record* records) {
 #pragma nounroll
-      for (int i = PlaceOn(p_.along); i < int(p_.segments.value); i += 1 << p_.along.bits) {
-        body(slot, records[i * p_.groups]);
+      for (int i = PlaceOn(p_->along); i < int(p_->segments.value); i += 1 << p_->along.bits) {
+        body(slot, records[i * p_->groups]);
       }
     });
   }
 
   template <class Body>
   JAX_DEVOPS_DEVICE void WithOwnRecord(Body body) const {
-    if (PlaceOn(p_.along) > 0) return;
-    ForEachGroup([&](int slot, Record* records) { body(slot, records[segment_ * p_.groups]); });
+    if (PlaceOn(p_->along) > 0) return;
+    ForEachGroup([&](int slot, Record* records) { body(slot, records[segment_ * p_->groups]); });
   }
 
   template <class Body>
   JAX_DEVOPS_DEVICE void ForEachChannel(Body body) {
-    const int64_t end = Min(p_.channels, (span_ + 1) * p_.span);
+    p_.Forget();
+    const int64_t end = Min(p_->channels, (span_ + 1) * p_->span);
 #pragma nounroll
-    for (int64_t first = span_ * p_.span; first < end; first += Width()) {
+    for (int64_t first = span_ * p_->span; first < end; first += Width()) {
+      p_.Forget();
       channel_ = first + Place(0);
       is_live_ = channel_ < end;
       body();
@@ -210,22 +234,24 @@ class Groups {
 
   JAX_DEVOPS_DEVICE void LoadVectors() {
     ForEachSlot([&](int slot) { scale_[slot] = 1, bias_[slot] = 0; });
-    if (is_live_ && example_.scale) scale_ = LoadPack<kAcross>(example_.scale + channel_);
-    if (is_live_ && example_.bias) bias_ = LoadPack<kAcross>(example_.bias + channel_);
+    if (is_live_ && p_->arrays.scale) scale_ = LoadPack<kAcross>(example_.scale + channel_);
+    if (is_live_ && p_->arrays.bias) bias_ = LoadPack<kAcross>(example_.bias + channel_);
   }
 
-  JAX_DEVOPS_DEVICE bool IsChannelsLast() const { return N > 1 ? kAcross > 1 : p_.channels_last; }
-  JAX_DEVOPS_DEVICE int64_t Stride() const { return Step() * (IsChannelsLast() ? p_.channels : 1); }
+  JAX_DEVOPS_DEVICE bool IsChannelsLast() const { return N > 1 ? kAcross > 1 : p_->channels_last; }
+  JAX_DEVOPS_DEVICE int64_t Stride() const {
+    return Step() * (IsChannelsLast() ? p_->channels : 1);
+  }
 
   template <bool kWithDy, class Body>
   JAX_DEVOPS_DEVICE void ForEachChunk(Body body) {
-    const int64_t first = segment_ * p_.segment_length + PlaceOn(p_.along) * kAlong;
-    const int64_t end = is_live_ ? Min(p_.positions, (segment_ + 1) * p_.segment_length) : 0;
-    at_ = IsChannelsLast() ? (image_ * p_.positions + first) * p_.channels + channel_
-                           : (image_ * p_.channels + channel_) * p_.positions + first;
+    const int64_t first = segment_ * p_->segment_length + PlaceOn(p_->along) * kAlong;
+    const int64_t end = is_live_ ? Min(p_->positions, (segment_ + 1) * p_->segment_length) : 0;
+    at_ = IsChannelsLast() ? (image_ * p_->positions + first) * p_->channels + channel_
+                           : (image_ * p_->channels + channel_) * p_->positions + first;
 #pragma nounroll
     for (int64_t left = end - first; left > 0; left -= kItems * Step(), at_ += kItems * Stride()) {
-      taken_ = u32(Min<int64_t>(left, kItems * Step()) + Step() - 1) / kAlong >> p_.along.bits;
+      taken_ = u32(Min<int64_t>(left, kItems * Step()) + Step() - 1) / kAlong >> p_->along.bits;
       int64_t at = at_;
 #pragma unroll
       for (int k = 0; k < kItems; ++k, at += Stride()) {
@@ -249,7 +275,7 @@ class Groups {
     }
   }
 
-  const NormGroupParams& p_;
+  Forgetful<NormGroupParams> p_;
   const NormExample<T>& example_;
   int64_t span_, segment_, share_, image_;
   Normalizer<C> normalize_[kAcross];
@@ -269,10 +295,13 @@ JAX_DEVOPS_DEVICE void Images(const NormGroupParams& p) {
   int64_t index = BlockIndex(p.grid);
   const int64_t span = p.spans.Peel(index), share = index, segment = p.segments.Peel(index);
   int64_t image = p.runs.Peel(index);
-  const NormExample<T> example(p.arrays, index);
+  auto offsets = p.arrays.batch.At(index);
+  for (int64_t& offset : offsets.of) offset = PerLane(offset);
+  const NormExample<T> example(p.arrays, offsets);
 #pragma nounroll
   do {
-    Groups<T, kAcross, kAlong, kGradient>(p, example, span, segment, share, image).Run();
+    using Groups = Groups<T, kAcross, kAlong, kGradient>;
+    Groups(p, example, span, PerLane(segment), PerLane(share), PerLane(image)).Run();
   } while (kGradient && (image += p.runs.value) < p.images);
 }
 

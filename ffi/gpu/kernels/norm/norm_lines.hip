@@ -41,21 +41,17 @@ class Line {
   // of a long line, or else after the block's last line.
   JAX_DEVOPS_DEVICE void Backward(Sums& sums, int64_t share, bool is_first, bool is_last) {
     C g[kItems][N];
-    const auto scale_dy = [&] {
-      ForEachElement([&](int k, int i) { g[k][i] = dy_[k][i]; });
-      WithVector(example_.scale, [&](int k, int i, C scale) { g[k][i] *= scale; });
-    };
     Two<C> means = {};
     ForEachChunk(false, [&] {
-      scale_dy();
+      ScaleDy(g);
       ForEachElement([&](int k, int i) {
         if (k < taken_) means.Add(g[k][i], normalize_(x_[k][i]));
       });
     });
     means = SumAlong(means);
-    means = {p_.centered ? means.first / p_.length : 0, means.second / p_.length};
+    means = {p_->centered ? means.first / p_->length : 0, means.second / p_->length};
     ForEachChunk(false, [&] {
-      if (IsLong()) scale_dy();
+      if (IsLong()) ScaleDy(g);
       if (example_.out) {
         Store([&](int k, int i) {
           return normalize_.Gradient(g[k][i], normalize_(x_[k][i]), means);
@@ -64,25 +60,31 @@ class Line {
       ForEachElement([&](int k, int i) {
         if (k < taken_) sums[k][i].Add(dy_[k][i], normalize_(x_[k][i]));
       });
-      if (!(p_.arrays.sums[0] || p_.arrays.sums[1]) || !(IsLong() || is_last)) return;
+      p_.Forget();
+      if (!(p_->arrays.sums[0] || p_->arrays.sums[1]) || !(IsLong() || is_last)) return;
 #pragma unroll
       for (int k = 0; k < kItems; ++k) {
-        const auto total = SumOver<kMaxNormLineThreads>(p_.across, sums[k]);
+        const auto total = SumOver<kMaxNormLineThreads>(p_->across, sums[k]);
         sums[k] = {};
-        if (PlaceOn(p_.across) > 0 || k >= taken_) continue;
-        AddShare(p_.arrays, share + Channel(k), total, is_first || !IsLong());
+        if (PlaceOn(p_->across) > 0 || k >= taken_) continue;
+        AddShare(p_->arrays, share + Channel(k), total, is_first || !IsLong());
       }
     });
   }
 
  private:
-  JAX_DEVOPS_DEVICE int64_t Inner() const { return N > 1 ? 1 : p_.inner.value; }
-  JAX_DEVOPS_DEVICE int Step() const { return N << p_.along.bits; }
-  JAX_DEVOPS_DEVICE bool IsLong() const { return p_.length > kItems * Step(); }
+  JAX_DEVOPS_DEVICE int64_t Inner() const { return N > 1 ? 1 : p_->inner.value; }
+  JAX_DEVOPS_DEVICE int Step() const { return N << p_->along.bits; }
+  JAX_DEVOPS_DEVICE bool IsLong() const { return p_->length > kItems * Step(); }
   JAX_DEVOPS_DEVICE int64_t Channel(int k) const { return channel_ + k * Step(); }
 
+  JAX_DEVOPS_DEVICE void ScaleDy(C (&g)[kItems][N]) const {
+    ForEachElement([&](int k, int i) { g[k][i] = dy_[k][i]; });
+    WithVector(example_.scale, [&](int k, int i, C scale) { g[k][i] *= scale; });
+  }
+
   JAX_DEVOPS_DEVICE Two<C> SumAlong(Two<C> value) const {
-    return SumOver<kMaxNormLineThreads>(p_.along, Pack<Two<C>, 1>{value})[0];
+    return SumOver<kMaxNormLineThreads>(p_->along, Pack<Two<C>, 1>{value})[0];
   }
 
   template <class Body>
@@ -90,15 +92,16 @@ class Line {
     int64_t first = 0;
 #pragma nounroll
     do {
+      if (kGradient) p_.Forget();
       if (is_first_pass || IsLong()) Load(first);
       body();
-    } while ((first += kItems * Step()) < p_.length);
+    } while ((first += kItems * Step()) < p_->length);
   }
 
   JAX_DEVOPS_DEVICE void Load(int64_t first) {
-    channel_ = first + PlaceOn(p_.along) * N;
-    const int left = Min<int64_t>(p_.length - channel_, kItems * Step());
-    taken_ = is_live_ ? u32(left + Step() - 1) / N >> p_.along.bits : 0;
+    channel_ = first + PlaceOn(p_->along) * N;
+    const int left = Min<int64_t>(p_->length - channel_, kItems * Step());
+    taken_ = is_live_ ? u32(left + Step() - 1) / N >> p_->along.bits : 0;
     int64_t at = start_ + channel_ * Inner();
 #pragma unroll
     for (int k = 0; k < kItems; ++k, at += Step() * Inner()) {
@@ -139,7 +142,7 @@ class Line {
     }
   }
 
-  const NormLineParams& p_;
+  Forgetful<NormLineParams> p_;
   const NormExample<T>& example_;
   bool is_live_;
   int64_t start_;
@@ -155,7 +158,7 @@ JAX_DEVOPS_DEVICE void Lines(const NormLineParams& p) {
   using Line = Line<T, N, kGradient>;
   int64_t index = BlockIndex(p.grid);
   const int64_t start = p.shares.Peel(index) << p.across.bits;
-  const NormExample<T> example(p.arrays, index);
+  const NormExample<T> example(p.arrays, p.arrays.batch.At(index));
   if constexpr (kGradient) {
     const int64_t step = p.shares.value << p.across.bits;
     typename Line::Sums sums = {};

@@ -46,7 +46,8 @@ inline constexpr int kNormGroupThreads = 256;
 // The elements of a pack: few enough that each can have coefficients of its own in registers.
 inline constexpr int kNormGroupPack = 4;
 
-JAX_DEVOPS_INLINE int NormGroupItems(int item_size) { return item_size == 1 ? 8 : 4; }
+// How many packs, or else single elements, a thread loads at once.
+inline constexpr int kNormGroupItems = 4;
 
 // Images too few to fill the GPU are cut into segments, and each pass then takes a launch.
 enum class NormPass : int32_t { kAll, kMeasure, kSum, kWrite };
