@@ -17,53 +17,83 @@ template <class V>
   return z;
 }
 
-// Adds the tile's share of dbias and dscale to `sums`, unless those are null.
-template <bool kActivated, class T, bool kRowSets, bool kRowChannels>
-void Differentiate(const Tile<T, kRowSets, kRowChannels>& tile, const T* dy,
-                   Two<Compute<T>*> sums) {
-  using V = Vec<T>;
-  struct Terms {
-    V normal, dz;
-  };
-  const auto terms = [x = tile.x, dy, activation = tile.op.activation](
-                         const Point<V>& p, int64_t at, int64_t lanes) JAX_DEVOPS_INLINED {
-    Terms t{p.Normal(Load(x + at, lanes)), Load(dy + at, lanes)};
-    if constexpr (kActivated) t.dz *= SlopeAt(p.Affine(t.normal), activation);
-    return t;
-  };
-  const auto add_unscaled = [=](Two<V> so_far, const Point<V>& p, int64_t at, int64_t lanes)
-                                JAX_DEVOPS_INLINED {
-                                  const auto [normal, dz] = terms(p, at, lanes);
-                                  return Two<V>{so_far.first + dz, Fma(dz, normal, so_far.second)};
-                                };
-  tile.Measure();
-  if constexpr (tile.kGrouped) {
-    // A line has one scale, so one pass serves both the vectors and the means.
-    tile.SumSets(add_unscaled);
+// Reads dz where it lies, or with kFromDy works it out anew in each pass.
+template <class T, bool kFromDy>
+struct Cotangent {
+  const T* x;
+  const T* data;
+  const T* upcoming;  // What to prefetch in the place of `data`.
+  ops::Activation activation;
+
+  JAX_DEVOPS_SIMD Vec<T> operator()(const Point<Vec<T>>& p, int64_t at, int64_t lanes) const {
+    __builtin_prefetch(upcoming + at, 0, 2);
+    if constexpr (!kFromDy) return Load(data + at, lanes);
+    return Load(data + at, lanes) * SlopeAt(p.Affine(p.Normal(Load(x + at, lanes))), activation);
+  }
+};
+
+// The tile's share of dbias and dscale: two arrays that lie `step` apart, or null.
+template <class C>
+struct Share {
+  C* sums;
+  int64_t step;
+};
+
+template <class Tile, class Dz>
+void Differentiate(const Tile& tile, bool measured, Dz dz, Share<typename Tile::C> share) {
+  using C = typename Tile::C;
+  using V = typename Tile::V;
+  const Two<C*> means{tile.table(Tile::kMeans), tile.table(Tile::kMeans + 1)};
+  if constexpr (Tile::kGrouped) {
+    // A line has one scale, so the same sums serve both the vectors and the means.
+    measured ? tile.Weigh(dz) : tile.Measure(dz);
     for (int64_t i = 0; i < tile.lines(); ++i) {
-      if (sums.first) sums.first[i] += tile.means.first[i], sums.second[i] += tile.means.second[i];
-      tile.means.first[i] *= *tile.scale.At(i), tile.means.second[i] *= *tile.scale.At(i);
+      if (share.sums)
+        share.sums[i] += means.first[i], share.sums[share.step + i] += means.second[i];
+      means.first[i] *= *tile.scale.At(i), means.second[i] *= *tile.scale.At(i);
     }
   } else {
-    if (tile.out) {
-      tile.SumSets([=](Two<V> so_far, const Point<V>& p, int64_t at, int64_t lanes)
-                       JAX_DEVOPS_INLINED {
-                         const auto [normal, dz] = terms(p, at, lanes);
-                         const V g = dz * p.scale;
-                         return Two<V>{so_far.first + g, Fma(g, normal, so_far.second)};
-                       });
-    }
-    if (sums.first) tile.template Sum<kRowChannels>(sums, add_unscaled);
+    tile.Measure([dz](const Point<V>& p, int64_t at, int64_t lanes)
+                     JAX_DEVOPS_INLINED { return dz(p, at, lanes) * p.scale; });
+    const auto add =
+        [dz, x = tile.x](Sums<V, 2>& sums, const Point<V>& p, int64_t at, int64_t lanes)
+            JAX_DEVOPS_INLINED { sums.Add(0, dz(p, at, lanes), p.Normal(Load(x + at, lanes))); };
+    if (share.sums) tile.template Sum<Tile::kChannelsAreRows, 2>(share.sums, share.step, add);
   }
   if (!tile.out) return;
-  tile.AverageSets();
-  if (!tile.op.centered) Fill(tile.means.first, Compute<T>{0}, tile.lines());
-  tile.Write([=, next_dy = dy + tile.ahead](const Point<V>& p, int64_t at, int64_t lanes)
-                 JAX_DEVOPS_INLINED {
-                   __builtin_prefetch(next_dy + at, 0, 2);
-                   const auto [normal, dz] = terms(p, at, lanes);
-                   return Fma(normal, -p.means.second, dz * p.scale - p.means.first) * p.factor;
-                 });
+  tile.AverageSets(Tile::kMeans);
+  if (!tile.op.centered) Fill(means.first, C{0}, tile.lines());
+  tile.Write([dz, x = tile.x](const Point<V>& p, int64_t at, int64_t lanes) JAX_DEVOPS_INLINED {
+    const V g = dz(p, at, lanes) * p.scale;
+    return Fma(p.Normal(Load(x + at, lanes)), -p.means.second, g - p.means.first) * p.factor;
+  });
+}
+
+template <class T, bool kRowSets, bool kRowChannels>
+void Differentiate(const Tile<T, kRowSets, kRowChannels>& tile, const T* dy,
+                   Share<Compute<T>> share) {
+  const ops::Activation activation = tile.op.activation;
+  Cotangent<T, false> dz{tile.x, dy, dy + tile.ahead, activation};
+  if constexpr (kRowSets == kRowChannels) {
+    if (activation != ops::Activation::kNone) {
+      tile.Measure();
+      // dx can hold dz meanwhile, unless that would round it.
+      if (kIsHalf<T> || !tile.out) {
+        return Differentiate(tile, true, Cotangent<T, true>{tile.x, dy, dz.upcoming, activation},
+                             share);
+      }
+      if constexpr (!kIsHalf<T>) {
+        WithActivation(activation, [&]<ops::Activation kActivation>() {
+          tile.Write([dz](const Point<Vec<T>>& p, int64_t at, int64_t lanes) JAX_DEVOPS_INLINED {
+            const Vec<T> z = p.Affine(p.Normal(Load(dz.x + at, lanes)));
+            return dz(p, at, lanes) * ActivationSlope<kActivation>(z);
+          });
+        });
+        dz.data = tile.out, dz.upcoming = tile.out + (kRowSets ? 0 : tile.ahead);
+      }
+    }
+  }
+  Differentiate(tile, activation != ops::Activation::kNone, dz, share);
 }
 
 template <class T, bool kRowSets, bool kRowChannels>
@@ -89,11 +119,7 @@ void Backward(const ops::NormGrad& op, const Pool& pool,
                      [&](const Tile& tile, int64_t part, int64_t channel, int64_t offset) {
                        const T* dy = static_cast<const T*>(op.dy) + offset;
                        C* own = has_sums ? sums.data() + part * 2 * width + channel : nullptr;
-                       const Two<C*> both{own, own ? own + width : nullptr};
-                       if constexpr (Tile::kGrouped) {
-                         if (activated) return Differentiate<true>(tile, dy, both);
-                       }
-                       Differentiate<false>(tile, dy, both);
+                       Differentiate(tile, dy, {own, width});
                      });
   if (!has_sums) return;
 

@@ -22,8 +22,19 @@ constexpr int64_t kChunkRows = 128, kChunkColumns = 2048;
 template <class V>
 struct Two {
   V first, second;
-  JAX_DEVOPS_SIMD Two operator+(Two other) const {
-    return {first + other.first, second + other.second};
+};
+
+// Pairs of sums: that of some values, then that of their products with a weight.
+template <class V, int N>
+struct Sums {
+  V of[N];
+
+  JAX_DEVOPS_SIMD void Add(int pair, V value, V weight) {
+    of[2 * pair] += value, of[2 * pair + 1] = Fma(value, weight, of[2 * pair + 1]);
+  }
+  JAX_DEVOPS_SIMD Sums operator+(Sums other) const {
+    for (int k = 0; k < N; ++k) other.of[k] += of[k];
+    return other;
   }
 };
 
@@ -51,7 +62,7 @@ template <class T, bool kRowSets, bool kRowChannels>
 struct Tile {
   using C = Compute<T>;
   using V = Vec<T>;
-  static constexpr bool kGrouped = kRowSets == kRowChannels;
+  static constexpr bool kGrouped = kRowSets == kRowChannels, kChannelsAreRows = kRowChannels;
   static constexpr double kPassCost = StreamNanoseconds(sizeof(C));  // For each element.
 
   const ops::Norm& op;
@@ -62,88 +73,82 @@ struct Tile {
   int64_t group;  // The lines of one set.
   int64_t ahead;  // How far on lies what is read next, in elements.
   ChannelTable<C> scale, bias;
-  // These have a whole number of vectors.
-  C *pivot, *factor, *shift;
-  Two<C*> means;
+  // kTables of `width` elements each, which is a whole number of vectors.
+  C* tables;
+  int64_t width;
 
+  // Of x less the pivot, then of the weights; see Weigh.
+  enum { kMoments, kMeans = 2, kPivot = 4, kFactor, kShift, kTables };
+  JAX_DEVOPS_SIMD C* table(int index) const { return tables + index * width; }
   int64_t lines() const { return kRowSets ? rows : columns; }
 
-  // Fills `pivot`, `factor` and `shift`.
+  // Fills the pivots, factors and shifts. Given a weight, it does Weigh's work in the same pass.
   //
   // One pass gives the mean and the mean square about the pivot. The variance is their difference,
   // so where the pivot lay further from the mean than the spread, it is moved and the pass
   // repeated.
-  void Measure() const {
+  template <class... Weight>
+  void Measure(const Weight&... weight) const {
     // The third has a constant set's very value as its pivot.
     constexpr int kMostPasses = 3;
     // A tall tile may not stay in the cache, and so takes its first pivots from a few rows.
     constexpr int64_t kSampleRows = 16, kTall = 32 * kSampleRows;
-    Clear(pivot);
+    Clear(kPivot);
     if (!kRowSets && op.centered && rows >= kTall) {
       Tile sample = *this;
       sample.rows = kSampleRows, sample.stride *= rows / kSampleRows;
       sample.Moments();
-      Convert(pivot, means.first, lines());
+      Convert(table(kPivot), table(kMoments), lines());
     }
     for (int pass = 1;; ++pass) {
-      Moments();
-      const bool may_move = op.centered && pass < kMostPasses;
-      V moved{};
-      for (int64_t i = 0; i < lines(); i += kLanes<T>) {
-        const V offset = op.centered ? Load(means.first + i) : V{};
-        const V variance = Load(means.second + i) - offset * offset;
-        V root = Max(V{}, variance) + static_cast<C>(op.epsilon);
-        for (int lane = 0; lane < kLanes<T>; ++lane) root[lane] = Root(root[lane]);
-        Store(factor + i, 1 / root);
-        Store(shift + i, -offset * (1 / root));
-        if (!may_move) continue;
-        const auto near = (offset * offset <= variance) & (variance < kInfinity<C>);
-        Store(pivot + i, Load(pivot + i) + (near ? V{} : offset));
-        moved = near ? moved : Splat(C{1});
-      }
-      if (!may_move || ReduceSum(moved) == 0) return;
+      Moments(weight...);
+      if (Settle(op.centered && pass < kMostPasses)) break;
     }
+    if (sizeof...(weight)) NormalizeWeighted();
   }
 
-  // Puts in `means` each line's sums; see Sum.
-  template <class Add>
-  void SumSets(const Add& add) const {
-    Clear(means.first), Clear(means.second);
-    Sum<kRowSets>(means, add);
+  // After Measure, puts in kMeans each line's sums of w = weight(point, at, lanes) and w * normal.
+  template <class Weight>
+  void Weigh(const Weight& weight) const {
+    Moments(weight);
+    NormalizeWeighted();
   }
 
-  // Turns those sums into the means over each line's whole set.
-  void AverageSets() const {
+  // Turns the lines' sums in this table and the next into the means over each line's whole set.
+  void AverageSets(int first) const {
     const C count = static_cast<C>(group * (kRowSets ? columns : rows));
-    for (C* table : {means.first, means.second}) {
+    for (C* sums : {table(first), table(first + 1)}) {
       for (int64_t start = 0; kGrouped && group > 1 && start < lines(); start += group) {
         double total = 0;
-        for (int64_t i = 0; i < group; ++i) total += table[start + i];
-        Fill(table + start, static_cast<C>(total), group);
+        for (int64_t i = 0; i < group; ++i) total += sums[start + i];
+        Fill(sums + start, static_cast<C>(total), group);
       }
-      for (int64_t i = 0; i < lines(); i += kLanes<T>) Store(table + i, Load(table + i) / count);
+      for (int64_t i = 0; i < lines(); i += kLanes<T>) Store(sums + i, Load(sums + i) / count);
     }
   }
 
-  // Adds to `totals` two sums for each row, or for each column. add(sums, point, at, lanes) returns
-  // the sums with the terms of one more vector. The totals of columns are padded to whole vectors.
-  template <bool kOfRows, class Add>
-  void Sum(Two<C*> totals, const Add& add) const {
+  // Adds N sums for each row, or for each column, to N arrays that lie `step` apart from `totals`
+  // on. add(sums, point, at, lanes) adds the terms of one more vector. The totals of columns are
+  // padded to whole vectors.
+  template <bool kOfRows, int N, class Add>
+  void Sum(C* totals, int64_t step, const Add& add) const {
     if constexpr (kOfRows) {
-      ShareRows(1, [&](int64_t top, int64_t bottom) { SumRows(top, bottom, totals, add); });
+      ShareRows(1,
+                [&](int64_t top, int64_t bottom) { SumRows<N>(top, bottom, totals, step, add); });
     } else if (rows <= kChunkRows) {
-      SumColumns(0, rows, totals, add);
+      SumColumns<N>(0, rows, totals, step, add);
     } else {
-      const int64_t chunks = CeilDiv(rows, kChunkRows), width = RoundUp(columns, kLanes<T>);
-      const Scratch<C> parts(chunks * 2 * width);
+      const int64_t chunks = CeilDiv(rows, kChunkRows), padded = RoundUp(columns, kLanes<T>);
+      const Scratch<C> parts(chunks * N * padded);
       ParallelFor(pool, chunks, kPassCost * kChunkRows * columns, [&](int64_t chunk) {
-        C* part = parts.data() + chunk * 2 * width;
-        Fill(part, C{0}, 2 * width);
+        C* part = parts.data() + chunk * N * padded;
+        Fill(part, C{0}, N * padded);
         const int64_t top = chunk * kChunkRows;
-        SumColumns(top, Min(rows, top + kChunkRows), {part, part + width}, add);
+        SumColumns<N>(top, Min(rows, top + kChunkRows), part, padded, add);
       });
-      AddParts(totals.first, parts.data(), chunks, 2 * width, width);
-      AddParts(totals.second, parts.data() + width, chunks, 2 * width, width);
+      for (int k = 0; k < N; ++k) {
+        AddParts(totals + k * step, parts.data() + k * padded, chunks, N * padded, padded);
+      }
     }
   }
 
@@ -154,11 +159,11 @@ struct Tile {
               [&](int64_t top, int64_t bottom) { WriteRows(top, bottom, value); });
   }
 
-  // Adds `count` arrays of `width` elements, which lie `step` apart, to `total`. Halving them in
+  // Adds `count` arrays of `size` elements, which lie `step` apart, to `total`. Halving them in
   // place keeps the rounding error small however many there are.
-  static void AddParts(C* total, C* parts, int64_t count, int64_t step, int64_t width) {
-    const auto add = [width](C* to, const C* from) {
-      ForEachVector<C>(width, [&](int64_t i, int64_t lanes) JAX_DEVOPS_INLINED {
+  static void AddParts(C* total, C* parts, int64_t count, int64_t step, int64_t size) {
+    const auto add = [size](C* to, const C* from) {
+      ForEachVector<C>(size, [&](int64_t i, int64_t lanes) JAX_DEVOPS_INLINED {
         Store(to + i, Load(to + i, lanes) + Load(from + i, lanes), lanes);
       });
     };
@@ -175,16 +180,53 @@ struct Tile {
     return __builtin_sqrt(x);
   }
 
-  void Clear(C* table) const {
-    for (int64_t i = 0; i < lines(); i += kLanes<T>) Store(table + i, V{});
+  void Clear(int index) const {
+    for (int64_t i = 0; i < lines(); i += kLanes<T>) Store(table(index) + i, V{});
   }
 
-  void Moments() const {
-    SumSets([x = x](Two<V> sums, const Point<V>& p, int64_t at, int64_t lanes) JAX_DEVOPS_INLINED {
-      const V d = Load(x + at, lanes) - p.pivot;
-      return Two<V>{sums.first + d, Fma(d, d, sums.second)};
-    });
-    AverageSets();
+  template <class... Weight>
+  void Moments(const Weight&... weight) const {
+    constexpr int N = 2 + 2 * sizeof...(weight);
+    for (int k = 0; k < N; ++k) Clear(kMoments + k);
+    // Rows were fetched while the last tile was written, which leaves this pass to fetch the
+    // result.
+    Sum<kRowSets, N>(table(kMoments), width,
+                     [=, x = x, later = out ? out : x](Sums<V, N>& sums, const Point<V>& p,
+                                                       int64_t at, int64_t lanes)
+                         JAX_DEVOPS_INLINED {
+                           if (kRowSets) __builtin_prefetch(later + at, 0, 2);
+                           const V d = Load(x + at, lanes) - p.pivot;
+                           sums.Add(0, d, d);
+                           (sums.Add(1, weight(p, at, lanes), d), ...);
+                         });
+    AverageSets(kMoments);
+  }
+
+  // Turns the moments into factors and shifts. Returns whether all pivots stayed where they were.
+  bool Settle(bool may_move) const {
+    V moved{};
+    for (int64_t i = 0; i < lines(); i += kLanes<T>) {
+      const V offset = op.centered ? Load(table(kMoments) + i) : V{};
+      const V variance = Load(table(kMoments + 1) + i) - offset * offset;
+      V root = Max(V{}, variance) + static_cast<C>(op.epsilon);
+      for (int lane = 0; lane < kLanes<T>; ++lane) root[lane] = Root(root[lane]);
+      Store(table(kFactor) + i, 1 / root);
+      Store(table(kShift) + i, -offset * (1 / root));
+      if (!may_move) continue;
+      const auto near = (offset * offset <= variance) & (variance < kInfinity<C>);
+      Store(table(kPivot) + i, Load(table(kPivot) + i) + (near ? V{} : offset));
+      moved = near ? moved : Splat(C{1});
+    }
+    return ReduceSum(moved) == 0;
+  }
+
+  // From the sum of w * (x - pivot) to that of w * normal.
+  void NormalizeWeighted() const {
+    for (int64_t i = 0; i < lines(); i += kLanes<T>) {
+      const auto read = [&](int index) JAX_DEVOPS_INLINED { return Load(table(index) + i); };
+      Store(table(kMeans + 1) + i,
+            Fma(read(kMeans + 1), read(kFactor), read(kMeans) * read(kShift)));
+    }
   }
 
   // `p` with the numbers of a row, or of a vector of columns.
@@ -193,8 +235,9 @@ struct Tile {
     const auto read = [](const C* from, int64_t count = kLanes<T>)
                           JAX_DEVOPS_INLINED { return kRow ? Splat(*from) : Load(from, count); };
     if constexpr (kRow == kRowSets) {
-      p.pivot = read(pivot + line), p.factor = read(factor + line), p.shift = read(shift + line);
-      p.means = {read(means.first + line), read(means.second + line)};
+      p.pivot = read(table(kPivot) + line);
+      p.factor = read(table(kFactor) + line), p.shift = read(table(kShift) + line);
+      p.means = {read(table(kMeans) + line), read(table(kMeans + 1) + line)};
     }
     if constexpr (kRow == kRowChannels) {
       p.scale = read(scale.At(line), lanes), p.bias = read(bias.At(line), lanes);
@@ -210,63 +253,73 @@ struct Tile {
                    [&](int64_t begin, int64_t end) { body(begin * unit, Min(rows, end * unit)); });
   }
 
-  template <class Add>
-  JAX_DEVOPS_SIMD Two<V> SumRow(int64_t row, const Add& add) const {
-    constexpr int kChains = 4;  // Enough to hide an addition's latency.
+  template <int N, class Add>
+  JAX_DEVOPS_SIMD Sums<V, N> SumRow(int64_t row, const Add& add) const {
+    constexpr int kChains = 8 / N;  // Enough to hide an addition's latency.
     const Point<V> of_row = With<true>(Point<V>{}, row);
-    const auto more = [&](Two<V> sums, int64_t i, int64_t lanes = kLanes<T>) JAX_DEVOPS_INLINED {
-      return add(sums, With<false>(of_row, i, lanes), row * stride + i, lanes);
-    };
-    Two<V> total{};
+    const auto more = [&](Sums<V, N>& sums, int64_t i, int64_t lanes = kLanes<T>)
+                          JAX_DEVOPS_INLINED {
+                            add(sums, With<false>(of_row, i, lanes), row * stride + i, lanes);
+                          };
+    Sums<V, N> total{};
     int64_t i = 0;
     while (i + kChains * kLanes<T> <= columns) {
-      Two<V> sums[kChains] = {};
+      Sums<V, N> sums[kChains] = {};
       const int64_t last = Min(columns, i + kChunkColumns) - kChains * kLanes<T>;
       for (; i <= last; i += kChains * kLanes<T>) {
 #pragma GCC unroll 4
-        for (int k = 0; k < kChains; ++k) sums[k] = more(sums[k], i + k * kLanes<T>);
+        for (int k = 0; k < kChains; ++k) more(sums[k], i + k * kLanes<T>);
       }
-      total = total + ((sums[0] + sums[1]) + (sums[2] + sums[3]));
+      for (int k = 1; k < kChains; ++k) sums[0] = sums[0] + sums[k];
+      total = total + sums[0];
     }
 #pragma GCC unroll 1
-    for (; i + kLanes<T> <= columns; i += kLanes<T>) total = more(total, i);
+    for (; i + kLanes<T> <= columns; i += kLanes<T>) more(total, i);
     if (i == columns) return total;
-    const Two<V> all = more(total, i, columns - i);
+    Sums<V, N> all = total;
+    more(all, i, columns - i);
     const auto inside = FirstLanes<T>(columns - i);
-    return {inside ? all.first : total.first, inside ? all.second : total.second};
+    for (int k = 0; k < N; ++k) total.of[k] = inside ? all.of[k] : total.of[k];
+    return total;
   }
 
-  template <class Add>
-  [[gnu::noinline]] void SumRows(int64_t top, int64_t bottom, Two<C*> totals, Add add) const {
+  template <int N, class Add>
+  [[gnu::noinline]] void SumRows(int64_t top, int64_t bottom, C* totals, int64_t step,
+                                 Add add) const {
+    const Tile t = *this;
     for (; top < bottom; top += kLanes<T>) {
       const int64_t count = Min<int64_t>(bottom - top, kLanes<T>);
-      V first[kLanes<T>], second[kLanes<T>];
+      V each[N][kLanes<T>];
 #pragma GCC unroll 1
       for (int i = 0; i < kLanes<T>; ++i) {
-        const Two<V> sums = i < count ? SumRow(top + i, add) : Two<V>{};
-        first[i] = sums.first, second[i] = sums.second;
+        const Sums<V, N> sums = i < count ? t.template SumRow<N>(top + i, add) : Sums<V, N>{};
+        for (int k = 0; k < N; ++k) each[k][i] = sums.of[k];
       }
-      Store(totals.first + top, Load(totals.first + top, count) + ReduceEach<Plus>(first), count);
-      Store(totals.second + top, Load(totals.second + top, count) + ReduceEach<Plus>(second),
-            count);
+#pragma GCC unroll 1
+      for (int k = 0; k < N; ++k) {
+        C* total = totals + k * step + top;
+        Store(total, Load(total, count) + ReduceEach<Plus>(each[k]), count);
+      }
     }
   }
 
-  template <class Add>
-  [[gnu::noinline]] void SumColumns(int64_t top, int64_t bottom, Two<C*> totals, Add add) const {
+  template <int N, class Add>
+  [[gnu::noinline]] void SumColumns(int64_t top, int64_t bottom, C* totals, int64_t step,
+                                    Add add) const {
     const Tile t = *this;
     for (; top < bottom; top += kBlockRows) {
       const int64_t end = Min(bottom, top + kBlockRows);
       ForEachVector<T>(t.columns, [&](int64_t i, int64_t lanes) JAX_DEVOPS_INLINED {
         const Point<V> of_column = t.template With<false>(Point<V>{}, i, lanes);
-        Two<V> sums{};
+        Sums<V, N> sums{};
         for (int64_t row = top; row < end; ++row) {
           const int64_t at = row * t.stride + i;
-          if (!kRowSets) __builtin_prefetch(t.x + at + kBlockRows * t.stride);
-          sums = add(sums, t.template With<true>(of_column, row), at, lanes);
+          if (!kRowSets) __builtin_prefetch(t.x + at + t.ahead, 0, 2);
+          add(sums, t.template With<true>(of_column, row), at, lanes);
         }
-        Store(totals.first + i, Load(totals.first + i) + sums.first);
-        Store(totals.second + i, Load(totals.second + i) + sums.second);
+        for (int k = 0; k < N; ++k) {
+          Store(totals + k * step + i, Load(totals + k * step + i) + sums.of[k]);
+        }
       });
     }
   }

@@ -42,14 +42,14 @@ class Tiling {
   template <class Body>
   void ForEachTile(const Pool& pool, int64_t parts, int passes, const Body& body) const {
     const auto run = [&](int64_t begin, int64_t end, const Pool& inner) {
-      const Scratch<C> tables(kTables * RoundUp(span_, kLanes<T>));
+      const Scratch<C> tables(Tile::kTables * RoundUp(span_, kLanes<T>));
+      const int64_t each = tiles_ / parts, longer = tiles_ % parts;
       for (int64_t part = begin; part < end;) {
         const int64_t example = part / parts;
         const auto at = op_.batch.At(example);
         for (; part < Min(end, (example + 1) * parts); ++part) {
-          const int64_t index = part - example * parts, each = tiles_ / parts;
-          const int64_t first = index * each + Min(index, tiles_ % parts);
-          for (int64_t i = first; i < first + each + (index < tiles_ % parts); ++i) {
+          const int64_t index = part - example * parts, first = index * each + Min(index, longer);
+          for (int64_t i = first; i < first + each + (index < longer); ++i) {
             const int64_t line = i % cuts_ * span_;
             const int64_t offset = i / cuts_ * rows_ * columns_ + line * (kRowSets ? columns_ : 1);
             body(TileAt(at, offset, line, inner, tables.data()), part, Tile::kGrouped ? line : 0,
@@ -73,8 +73,6 @@ class Tiling {
   }
 
  private:
-  static constexpr int kTables = 5;
-
   int64_t lines() const { return kRowSets ? rows_ : columns_; }
 
   int64_t RowSpan(int64_t least) const {
@@ -94,7 +92,7 @@ class Tiling {
 
   JAX_DEVOPS_SIMD Tile TileAt(const Batch<5>::Offsets& at, int64_t offset, int64_t line,
                               const Pool& pool, C* tables) const {
-    const int64_t count = Min(span_, lines() - line), width = RoundUp(span_, kLanes<T>);
+    const int64_t count = Min(span_, lines() - line);
     const auto vector = [&](const void* data, int array, const C* absent) {
       if (!data) return ChannelTable<C>{absent, 0};
       return ChannelTable<C>{static_cast<const C*>(data) + at[array] + (Tile::kGrouped ? line : 0),
@@ -111,10 +109,8 @@ class Tiling {
             .ahead = (kRowSets ? span_ : kBlockRows) * columns_,
             .scale = vector(op_.scale, op_.kScale, ones_),
             .bias = vector(op_.bias, op_.kBias, zeros_),
-            .pivot = tables,
-            .factor = tables + width,
-            .shift = tables + 2 * width,
-            .means = {tables + 3 * width, tables + 4 * width}};
+            .tables = tables,
+            .width = RoundUp(span_, kLanes<T>)};
   }
 
   const ops::Norm& op_;
