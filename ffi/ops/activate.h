@@ -7,13 +7,14 @@
 
 namespace jax_devops::ops {
 
-// Attribute: activation, neither none nor relu. -inf counts as a finite sum that overflowed 16
-// bits, and gives 0.
+// Attribute: activation, not none. -inf counts as a finite sum that overflowed 16 bits, and
+// gives 0.
 struct Activate : Elementwise {
   Activation activation;
 };
 
-// (x, dy) -> (y), of one shape. Attribute: activation. y is dy times its slope at x.
+// (x, dy) -> (y), of one shape. Attribute: activation. y is dy times its slope at x, but
+// relu's slope of 0 also stops a dy that is not finite.
 struct ActivateGrad : Activate {
   const void* dy;
 };

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax_devops.backend.base import XLA
 from jax_devops.core import derivatives
 from jax_devops.core.derivatives import Tangent
-from jax_devops.core.dtypes import widen
+from jax_devops.core.dtypes import compute_dtype, widen
 from jax_devops.core.lowering import Launch
 from jax_devops.core.op import Op
 from jax_devops.core.signature import Signature, batch_labels
@@ -25,10 +25,17 @@ ACTIVATIONS = (None, *get_args(Activation))
 # Beyond this, every slope is 0 or 1 even in float64, and its formula could give 0 * infinity.
 _FLAT_BEYOND = 800
 
+
+def _logistic(u: Array) -> Array:
+    """JAX's slope, `y * (1 - y)`, cancels where y is near 1."""
+    smaller = lax.logistic(jnp.where(u > 0, -u, u))
+    return jnp.where(u > 0, 1 - smaller, smaller)
+
+
 # Each smooth activation is z * gate(z). These forms do not cancel in the tails, as tanh and erf do.
 _GATES: dict[str, Callable[[Array], Array]] = {
-    "gelu": lambda z: lax.logistic(math.sqrt(8 / math.pi) * (z + 0.044715 * z**3)),
-    "silu": lax.logistic,
+    "gelu": lambda z: _logistic(math.sqrt(8 / math.pi) * (z + 0.044715 * z**3)),
+    "silu": _logistic,
     "gelu_exact": lambda z: 0.5 * lax.erfc(-math.sqrt(0.5) * z),
 }
 
@@ -39,14 +46,6 @@ def activate(z: Array, activation: str | None) -> Array:
     if activation == "relu":
         return jnp.where(z < 0, 0, z)
     return z * _GATES[activation](jnp.clip(z, -_FLAT_BEYOND, _FLAT_BEYOND))
-
-
-def slope(z: Array, activation: str | None) -> Array:
-    """The derivative of `activate`."""
-    if activation == "relu":
-        return (z > 0).astype(z.dtype)
-    near = jnp.clip(z, -_FLAT_BEYOND, _FLAT_BEYOND)
-    return jax.jvp(lambda z: activate(z, activation), (near,), (jnp.ones_like(near),))[1]
 
 
 def _signature(z: Any, *dy: Any, **_: Any) -> Signature:
@@ -62,7 +61,9 @@ def _activate(z: Array, *, activation: str) -> Array:
 def _activate_grad(z: Array, dy: Array, *, activation: str) -> Array:
     if activation == "relu":
         return jnp.where(z > 0, dy, 0)
-    return widen(dy) * slope(widen(z), activation)
+    near = jnp.clip(widen(z), -_FLAT_BEYOND, _FLAT_BEYOND)
+    _, slope = jax.jvp(lambda z: activate(z, activation), (near,), (jnp.ones_like(near),))
+    return widen(dy) * slope
 
 
 def _launch(launch: Launch, *operands: Array, activation: str) -> Array:
@@ -104,9 +105,10 @@ def define_jvp(op: Op, before_activation: Callable[..., Tangent]) -> None:
             return op(*operands, activation=activation, **params), dz
         backend = siblings["backend"]
         if activation == "relu":
-            # Its result tells its slope, and XLA fuses the choice with its neighbours.
-            y = z = op(*operands, activation=activation, **params)
-            backend = dataclasses.replace(backend, named=XLA)
+            y = z = op(*operands, activation=activation, **params)  # It tells the slope.
+            # XLA fuses the choice with its neighbours, but may store 16 bits as float32 for that.
+            if y.dtype == compute_dtype(y.dtype):
+                backend = dataclasses.replace(backend, named=XLA)
         else:
             z = op(*operands, activation=None, **params)
             y = activate_op(z, activation=activation, backend=backend)

@@ -86,6 +86,7 @@ CASES = [
         for transposes, b_dtype in (("nn", "bfloat16"), ("tt", "float16"))
     ),
     gemm("unaligned", "float32", 67, 131, 37, "nt", b_dtype="bfloat16", grad=True),
+    gemm("relu", "bfloat16", 67, 69, 8, activation="relu", grad=True),
     gemm("repacked", "float32", 129, 131, 133, "nt", b_dtype="float16"),
     gemm("residual", "bfloat16", 136, 24, 8, c=(24,), residual=normal((136, 1), "bfloat16")),
     gemm("residual", "float16", 24, 136, 8, batch=(2,), residual=normal((24, 136), "float16")),

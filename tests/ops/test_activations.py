@@ -69,6 +69,19 @@ def test_relative_accuracy_lasts_until_underflow(device, activation, dtype, x64)
     assert np.isnan(slope[-1])
 
 
+@on(DEVICES, "activation", [(name,) for name in ("relu", *GATES)], is_spare_emulator)
+def test_extremes_of_16_bits_under_differentiation(device, activation):
+    z = np.array([-1e30, -2, 0, 2, 1e30, np.inf], jax.numpy.bfloat16)
+    dy = np.array([3, np.inf if activation == "relu" else 0, 0, 0, 3, 3], z.dtype)
+
+    def layer(z, backend=device.backend):
+        return jd.gemm(z[:, None], np.ones(1, z.dtype), activation=activation, backend=backend)
+
+    y, pull_back = jax.vjp(layer, z)
+    np.testing.assert_array_equal(y, layer(z, "xla"))
+    assert pull_back(dy)[0].tolist() == [0, 0, 0, 0, 3, 3]
+
+
 CONV = functools.partial(jd.conv, padding=1)
 PRODUCTS = [
     program_of("gemm", jd.gemm, [(20, 300), (300, 24)]),
@@ -100,6 +113,6 @@ def test_every_plan_of_a_product(device, product):
         assert_all_close(jax.jit(functools.partial(gradients, fused))(*operands), expected)
         calls = kernel_calls(device.backend, fused, *operands)
         found = dict(under_each_plan(device.backend, calls, jax.jit(fused), *operands))
-    assert found
+    assert found or device.backend == "xla"
     for results in found.values():
         assert_all_close(results, expected[0])

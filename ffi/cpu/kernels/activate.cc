@@ -14,6 +14,7 @@ void Apply(const ops::Activate& op, const T* dy, const Pool& pool) {
   const double cost = StreamNanoseconds((dy ? 3 : 2) * sizeof(T)) + kVectorNanoseconds / kLanes<T>;
   const T* x = static_cast<const T*>(op.x);
   T* y = static_cast<T*>(op.y);
+  const bool selects = op.activation == ops::Activation::kRelu;
   ParallelElements(pool, op.count, cost, [&](int64_t begin, int64_t end) {
     Vec<T> values[kVectors];
     for (int64_t first = begin; first < end; first += kVectors * kLanes<T>) {
@@ -25,8 +26,12 @@ void Apply(const ops::Activate& op, const T* dy, const Pool& pool) {
       (dy ? SlopesInPlace<Vec<T>> : ActivateInPlace<Vec<T>>)(op.activation, values,
                                                              CeilDiv(count, kLanes<T>));
       ForEachVector<T>(count, [&](int64_t i, int64_t lanes) JAX_DEVOPS_INLINED {
-        const Vec<T> value = values[i / kLanes<T>];
-        Store(y + first + i, dy ? value * Load(dy + first + i, lanes) : value, lanes);
+        Vec<T> value = values[i / kLanes<T>];
+        if (dy) {
+          const Vec<T> given = Load(dy + first + i, lanes);
+          value = selects ? (value > 0 ? given : value) : value * given;
+        }
+        Store(y + first + i, value, lanes);
       });
     }
   });

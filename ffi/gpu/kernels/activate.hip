@@ -14,8 +14,9 @@ JAX_DEVOPS_DEVICE void Apply(const ActivateParams& p) {
     if (p.dy) {
       share.template Load<T>(p.dy, dy.of, [](C x) { return x; });
       values = ActivationSlope(p.activation, values);
+      const bool selects = p.activation == ops::Activation::kRelu;
 #pragma unroll
-      for (int i = 0; i < share.kSize; ++i) values[i] *= dy[i];
+      for (int i = 0; i < share.kSize; ++i) values[i] *= selects && values[i] == 0 ? 0 : dy[i];
     } else {
       values = Activate(p.activation, values);
     }

@@ -11,7 +11,7 @@ Buffer ParseActivate(Call& call, Activate& op) {
   RequireDtype(y, x.dtype);
   RequireShape(y, x.shape);
   op = {{x.dtype, x.data, y.data, x.shape.count()}, ParseActivation(call)};
-  Require(!IsExact(op.activation), "activation must be a smooth one, not none or relu");
+  Require(op.activation != Activation::kNone, "activation must not be none");
   return x;
 }
 
