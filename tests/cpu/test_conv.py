@@ -52,7 +52,10 @@ LAYERS = {
     "winograd, odd channels": ((3, 29, 18, 19), 35, 3, {"padding": ((2, 0), (0, 5))}),
     "winograd, many weights": ((2, 131, 8, 7), 70, 3, {"padding": 1}),
     "winograd, several rounds": ((1, 32, 4, 600), 160, 3, {"padding": 1}),
-    "1-D": ((2, 34, 301), 37, 5, {"stride": 3, "padding": 2}),
+    "phases with long rows": ((1, 70, 5, 53), 133, 3, {"stride": 2, "padding": 1}),
+    "phases with a winograd one": ((1, 33, 9, 50), 6, 5, {"stride": 2, "padding": 2}),
+    "one window": ((3, 18, 4, 6), 21, (4, 5), {"stride": 2}),
+    "1-D, rows cut into boxes": ((2, 34, 1601), 37, 5, {"stride": 3, "padding": 2}),
     "3-D, pointwise": ((2, 19, 3, 2, 5), 35, 1, {}),
     "3-D with a stride": ((2, 20, 7, 6, 9), 34, (3, 2, 3), {"stride": 2, "padding": 1}),
     "3-D, depthwise": (
@@ -136,7 +139,14 @@ def test_every_path_and_its_gradients(name, dtype):
     )
 
 
-@pytest.mark.parametrize("name", ["pointwise", "depthwise, narrow", "3-D, winograd, many tiles"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "pointwise",
+        "depthwise, narrow",
+        pytest.param("3-D, winograd, many tiles", marks=pytest.mark.ci),
+    ],
+)
 def test_a_residual_broadcasts_along_any_axes(name):
     shape, filters, kernel, parameters = LAYERS[name]
     first, last = LAYOUTS[len(shape) - 2]

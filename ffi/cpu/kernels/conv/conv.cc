@@ -70,6 +70,15 @@ int ChoosePath(const Phases& phases, const Planner& planner) {
   return planner.Choose(paths, {preferred()}).path;
 }
 
+void RunPath(int path, const Phases& phases, const Pool& pool) {
+  const Convolution& conv = *phases.all;
+  if (path == kPointwise) return ConvolvePointwise(conv, pool);
+  if (path == kDepthwise) return ConvolveDepthwise(conv, pool);
+  if (path == kPlanar) return ConvolvePlanar(phases, pool);
+  if (path == kWinograd && CanUseWinograd(conv) && ConvolveWinograd(conv, pool)) return;
+  ConvolveDirect(phases, pool);
+}
+
 }  // namespace
 
 Convolution Describe(const ops::ConvShape& shape, Address x, Address w, Address y) {
@@ -118,15 +127,9 @@ void ConvolveNothing(const Convolution& conv, const Pool& pool) {
 void Convolve(const Phases& phases, const Pool& pool, const Planner& planner) {
   const int path = ChoosePath(phases, planner);
   if (planner.dry_run) return;
-  if (path == kDirect) return ConvolveDirect(phases, pool);
-  if (path == kPlanar) return ConvolvePlanar(phases, pool);
-  for (const Convolution& conv : phases) {
-    if (path == kPointwise) ConvolvePointwise(conv, pool);
-    if (path == kDepthwise) ConvolveDepthwise(conv, pool);
-    if (path == kWinograd && !(CanUseWinograd(conv) && ConvolveWinograd(conv, pool))) {
-      ConvolveDirect({&conv}, pool);
-    }
-  }
+  const bool share_a_band = (path == kDirect || path == kPlanar) && !phases.IsDilated();
+  if (share_a_band) return RunPath(path, phases, pool);
+  for (const Convolution& conv : phases) RunPath(path, {&conv}, pool);
 }
 
 }  // namespace products

@@ -17,6 +17,12 @@ struct Phases {
   int64_t runs() const { return count / across; }
   Phases Run(int64_t index) const { return {all + index * across, across, across}; }
 
+  int64_t MostTaps() const {
+    int64_t most = 0;
+    for (const Convolution& conv : *this) most = Max(most, conv.taps());
+    return most;
+  }
+
   bool IsDilated() const {
     return all->window.d.dilation > 1 || all->window.h.dilation > 1 || all->window.w.dilation > 1;
   }
@@ -54,6 +60,8 @@ struct MergedRows {
 
 // Chooses one of the paths for all phases.
 void Convolve(const Phases& phases, const Pool& pool, const Planner& planner);
+
+// The two paths below take several phases only if they are not dilated.
 
 // Vectors along filters: any convolution with at least one channel.
 void ConvolveDirect(const Phases& phases, const Pool& pool);

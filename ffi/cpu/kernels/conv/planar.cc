@@ -136,9 +136,7 @@ void ConvolveBox(const Phases& phases, const F* const* weights, const Box& box, 
   const int64_t stride = RoundUp(length, kLanes<F>) + Band<F>::kSlack;
   const int64_t next_phase = together * conv.filters * stride;
   const Scratch<F> sums(phases.count * next_phase);
-  int64_t most_steps = 0;
-  for (const Convolution& phase : phases)
-    most_steps = Max(most_steps, channels.size * phase.taps());
+  const int64_t most_steps = channels.size * phases.MostTaps();
   const Scratch<int64_t> steps(phases.count * most_steps);
   for (int64_t p = 0; p < phases.count; ++p) {
     band.ListTaps(phases.all[p].window, channels.size, true, &steps[p * most_steps]);
@@ -267,10 +265,7 @@ void ConvolveAs(const Phases& phases, const Pool& pool) {
 }  // namespace
 
 void ConvolvePlanar(const Phases& phases, const Pool& pool) {
-  WithComputeType(phases.all->x.start.dtype, [&]<class F>() {
-    if (!phases.IsDilated()) return ConvolveAs<F>(phases, pool);
-    for (const Convolution& conv : phases) ConvolveAs<F>({&conv}, pool);
-  });
+  WithComputeType(phases.all->x.start.dtype, [&]<class F>() { ConvolveAs<F>(phases, pool); });
 }
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::products
