@@ -49,6 +49,7 @@ HUGE = {
     "cross": (3, _on_hip(jd.cross), "int8", (MANY, 1, 3), (1, WIDE // 3, 3)),
     "im2col": (1, _on_hip(jd.im2col, 1), "int8", (MANY, 1, 181, 181)),
     "max_pool": (8, _on_hip(jd.max_pool, 1, layout="NWC"), "bfloat16", (MANY, WIDE // 64, 64)),
+    "layer_norm": (32, _on_hip(jd.layer_norm), "bfloat16", (MANY * 4, WIDE // 4)),
     "softmax-rows": (32, _on_hip(jd.softmax), "bfloat16", (MANY, WIDE)),
     "softmax-slabs": (16, _on_hip(jd.softmax), "bfloat16", (MANY * WIDE // 16, 16)),
     "softmax-columns": (16, _on_hip(jd.softmax, 0), "bfloat16", (16, MANY * WIDE // 16)),

@@ -56,6 +56,11 @@ def _memory_bound(dtype):
     for shape in [(4096, 10), (256, 128), (64, 1000), (16, 4096)]:
         yield workload("softmax", shape)
     yield workload("softmax", (4, 50000), streams=False)
+    yield workload("layer_norm", (2, 16384))
+    yield workload("rms_norm", (256, 128))
+    yield workload("group_norm", (2, 32, 16, 16), 8, streams=False)
+    yield workload("max_pool", (2, 16, 16, 64), 2, layout="NHWC")
+    yield workload("avg_pool", (2, 16, 28, 28), 2)
     yield workload("im2col", (1, 8, 56, 56), 3, padding=1, streams=False)
 
 
