@@ -59,15 +59,15 @@ def program_of(name, function, shapes):
     return Program(sample.using(label=name), function)
 
 
-def _batched(op):
+def sample_program(name, sample):
     def function(*arrays):
-        result = op.batched.run(dict(zip(op.batched.operands, arrays, strict=True)))
+        result = sample.run(dict(zip(sample.operands, arrays, strict=True)))
         return result.astype(arrays[0].dtype)
 
-    return Program(op.batched.using(label=op.name), function)
+    return Program(sample.using(label=name), function)
 
 
-CALLS = [_batched(op) for op in REGISTRY.values()]
+CALLS = [sample_program(op.name, op.batched) for op in REGISTRY.values()]
 # A smooth activation under differentiation has targets that no op's sample reaches.
 FOR_EVERY_TARGET = [
     *CALLS,

@@ -11,6 +11,9 @@ import jax
 import jax_devops as jd
 from jax_devops.backend.choice import BACKENDS
 from jax_devops.backend.targets import HANDLERS, target_name
+from jax_devops.core.operands import BATCH as B
+from jax_devops.core.operands import normal
+from jax_devops.core.samples import Sample
 from tests import calls, cann
 
 FOLDER = Path(__file__).parent / "stored"
@@ -37,7 +40,48 @@ def _as_stored(call):
     return calls.program_of(call.name, function, call.shapes) if function else call
 
 
-CALLS = [_as_stored(call) for call in calls.FOR_EVERY_TARGET]
+# What targets gained after their first artifact: attributes, ranks and dtypes.
+_GAINED = {
+    "attention_window": Sample(
+        "attention",
+        q=normal(B, 5, 4, 16),
+        k=normal(B, 7, 2, 16),
+        v=normal(B, 7, 2, 16),
+        grouped=True,
+        q_offset=2,
+        window=(2, 1),
+        softcap=1.5,
+        layout="BSHD",
+    ),
+    "conv_1d": Sample(
+        "conv",
+        x=normal(B, 9, 4),
+        w=normal(3, 4, 6),
+        residual=normal(B, 1, 6),
+        layout="NWC",
+        precision="highest",
+    ),
+    "conv_3d": Sample(
+        "conv",
+        x=normal(B, 3, 4, 5, 3),
+        w=normal(2, 3, 2, 3, 2),
+        stride=(1, 2, 1),
+        padding=1,
+        layout="NCDHW",
+        activation="gelu_exact",
+    ),
+    "gemm_narrow": Sample(
+        "gemm",
+        a=normal(B, 3, 6),
+        b=normal(6, 5).of("bfloat16"),
+        residual=normal(B, 3, 5),
+        activation="silu",
+    ),
+}
+CALLS = [
+    *map(_as_stored, calls.FOR_EVERY_TARGET),
+    *(calls.sample_program(name, sample) for name, sample in _GAINED.items()),
+]
 
 
 def targets_in(exported):
