@@ -1,90 +1,90 @@
 // The forward pass for too few queries to fill a vector, as in decoding. Reading keys and values is
 // then the whole cost, so they are used where they lie, a block at a time for all the rows.
 #include "cpu/kernels/attention/rows.h"
+#include "cpu/kernels/gemm/matrix.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::attention {
 namespace {
 
 // Keys per block: later rows find it in the cache, and the softmax's fixed costs are spread thin.
 constexpr int64_t kBlock = 64;
-// Vectors of the result that are summed at once: enough to hide an FMA's latency.
-constexpr int kSumVectors = 8;
+// How many keys ahead memory is asked for. A model's weights push its cache out between two steps.
+constexpr int64_t kAhead = 32;
+// Rows that share each load of a key or a value. Their sums leave a quarter of the registers free.
+constexpr int kMostRows = kRegisters == 16 ? 3 : 4;
 
-// Keys and values this large in all come from main memory, where prefetching gains a fifth. From
-// the cache it loses as much.
-constexpr double kColdBytes = 12 << 20;
+// Vectors of each row's result that are summed at once: enough to hide an FMA's latency.
+constexpr int SumVectors(int rows) { return rows <= kRegisters / 16 ? 8 : 4; }
 
+// A block of keys or of values. Each load asks for the line `ahead` elements further on, so that
+// memory works while the arithmetic does.
 template <class T>
-JAX_DEVOPS_SIMD void Prefetch(Array from, int64_t stride, int64_t rows, int64_t width) {
-  constexpr int kIntoL2 = 2;
-  for (int64_t r = 0; r < rows; ++r) {
-    const T* row = static_cast<const T*>(from.data) + r * stride;
-    for (int64_t d = 0; d < width; d += 64 / sizeof(T)) __builtin_prefetch(row + d, 0, kIntoL2);
-  }
-}
+struct Block {
+  const T* data;
+  int64_t stride, keys, width, ahead;
 
-// Keys and values to ask for, `share` rows at a time, so that memory works while the arithmetic
-// does.
-struct Lookahead {
-  int64_t next, end, share;
-
-  template <class T, class C>
-  JAX_DEVOPS_SIMD void Step(const Task<C>& task) {
-    if (next >= end) return;
-    const int64_t rows = Min(share, end - next);
-    Prefetch<T>(task.head.Keys(next), task.op.k_row, rows, task.op.head_dim);
-    Prefetch<T>(task.head.Values(next), task.op.v_row, rows, task.op.value_dim);
-    next += rows;
+  JAX_DEVOPS_SIMD Vec<T> Read(const T* from, int64_t lanes) const {
+    __builtin_prefetch(from + ahead, 0, 2);
+    return Load(from, lanes);
   }
 };
 
-// The products of q, which is padded with zeros, with up to a vector of keys.
-template <class T>
-JAX_DEVOPS_SIMD Vec<T> Score(const Compute<T>* q, const T* k, int64_t stride, int64_t keys,
-                             int64_t width) {
-  Vec<T> dots[kLanes<T>] = {};
-  const T* rows[kLanes<T>];
-#pragma GCC unroll 16
-  for (int j = 0; j < kLanes<T>; ++j) rows[j] = k + Min<int64_t>(j, keys - 1) * stride;
-  int64_t d = 0;
-  for (; d + kLanes<T> <= width; d += kLanes<T>) {
-    const Vec<T> query = Load(q + d);
-#pragma GCC unroll 16
-    for (int j = 0; j < kLanes<T>; ++j) dots[j] = Fma(query, Load(rows[j] + d), dots[j]);
-  }
-  if (d < width) {
-    Vec<T> edges[kLanes<T>];
+// The products of R rows of q, which are padded with zeros, with the keys.
+template <int R, class T, class C>
+void Score(C (*scores)[kBlock], const C* q, int64_t pitch, const Block<T> k) {
+  constexpr int kKeys = Min(kLanes<C>, 4);
+  for (int64_t first = 0; first < k.keys; first += kLanes<C>) {
+    Vec<C> dots[R][kLanes<C>];
 #pragma GCC unroll 1
-    for (int j = 0; j < kLanes<T>; ++j) {
-      edges[j] = Load(k + Min<int64_t>(j, keys - 1) * stride + d, width - d);
-    }
-#pragma GCC unroll 16
-    for (int j = 0; j < kLanes<T>; ++j) dots[j] = Fma(Load(q + d), edges[j], dots[j]);
-  }
-  return ReduceEach<Plus>(dots);
-}
-
-// sum = keep * sum + weights @ v, for features from `d` on, in ever narrower strips.
-template <int kVectors, class T>
-void AddValues(Compute<T>* sum, Vec<T> keep, const Compute<T>* weights, const T* v, int64_t stride,
-               int64_t keys, int64_t d, int64_t width) {
-  for (; kVectors == 1 ? d < width : d + kVectors * kLanes<T> <= width; d += kVectors * kLanes<T>) {
-    Vec<T> sums[kVectors] = {};
-    const int64_t lanes = kVectors == 1 ? width - d : kLanes<T>;
-    for (int64_t j = 0; j < keys; ++j) {
-#pragma GCC unroll 8
-      for (int i = 0; i < kVectors; ++i) {
-        sums[i] = Fma(Splat(weights[j]), Load(v + j * stride + d + i * kLanes<T>, lanes), sums[i]);
+    for (int lane = 0; lane < kLanes<C>; lane += kKeys) {
+      Vec<C> sums[R][kKeys] = {};
+      const T* keys[kKeys];
+      JAX_DEVOPS_UNROLL for (int j = 0; j < kKeys; ++j) {
+        keys[j] = k.data + Min(first + lane + j, k.keys - 1) * k.stride;
+      }
+      ForEachVector<T>(k.width, [&](int64_t d, int64_t lanes) JAX_DEVOPS_INLINED {
+        JAX_DEVOPS_UNROLL for (int j = 0; j < kKeys; ++j) {
+          const Vec<C> key = k.Read(keys[j] + d, lanes);
+          JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
+            sums[r][j] = Fma(Load(q + r * pitch + d), key, sums[r][j]);
+          }
+        }
+      });
+      JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
+        JAX_DEVOPS_UNROLL for (int j = 0; j < kKeys; ++j) dots[r][lane + j] = sums[r][j];
       }
     }
-#pragma GCC unroll 8
-    for (int i = 0; i < kVectors; ++i) {
-      Compute<T>* to = sum + d + i * kLanes<T>;
-      Store(to, Fma(Load(to), keep, sums[i]));
+    for (int r = 0; r < R; ++r) {
+      Vec<C> row[kLanes<C>];
+      JAX_DEVOPS_UNROLL for (int j = 0; j < kLanes<C>; ++j) row[j] = dots[r][j];
+      Store(scores[r] + first, ReduceEach<Plus>(row));
     }
   }
-  if constexpr (kVectors > 1)
-    AddValues<kVectors / 2>(sum, keep, weights, v, stride, keys, d, width);
+}
+
+// sum = keep * sum + weights @ v for R rows and the features from `d` on, in ever narrower strips.
+template <int R, int V, class T, class C>
+void AddValues(C* sum, int64_t pitch, const Vec<C>* keep, const C (*weights)[kBlock],
+               const Block<T> v, int64_t d = 0) {
+  for (; V == 1 ? d < v.width : d + V * kLanes<C> <= v.width; d += V * kLanes<C>) {
+    Vec<C> sums[R][V] = {};
+    const int64_t lanes = V == 1 ? v.width - d : kLanes<C>;
+    for (int64_t j = 0; j < v.keys; ++j) {
+      JAX_DEVOPS_UNROLL for (int i = 0; i < V; ++i) {
+        const Vec<C> value = v.Read(v.data + j * v.stride + d + i * kLanes<C>, lanes);
+        JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
+          sums[r][i] = Fma(Splat(weights[r][j]), value, sums[r][i]);
+        }
+      }
+    }
+    JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
+      JAX_DEVOPS_UNROLL for (int i = 0; i < V; ++i) {
+        C* to = sum + r * pitch + d + i * kLanes<C>;
+        Store(to, Fma(Load(to), keep[r], sums[r][i]));
+      }
+    }
+  }
+  if constexpr (V > 1) AddValues<R, V / 2>(sum, pitch, keep, weights, v, d);
 }
 
 template <class C>
@@ -99,9 +99,13 @@ void Restrict(C* scores, const ops::Attention& op, const Row& row, int64_t first
       for (int64_t j = 0; j < keys; ++j) scores[j] += Widen(bias[(first + j) * op.bias_column]);
     });
   }
-  for (int64_t j = Max<int64_t>(row.clear - first, 0); j < keys; ++j) {
+  const auto local = [&](int64_t key) { return Clamp<int64_t>(key - first, 0, keys); };
+  const int64_t limit = local(row.keys.limit);
+  Fill(scores, -kInfinity<C>, local(row.keys.start));
+  for (int64_t j = local(row.clear); j < limit; ++j) {
     scores[j] = op.mask[row.mask + first + j] ? scores[j] : -kInfinity<C>;
   }
+  Fill(scores + limit, -kInfinity<C>, keys - limit);
 }
 
 // One step of the online softmax. Turns the scores into weights, and returns the factor by which
@@ -131,20 +135,28 @@ struct OnlineSoftmax {
   C *q, *sum;
 };
 
+// Takes some rows, whose queries and sums lie `pitch` apart, through the keys of a block.
 template <class T, class C>
-void Advance(OnlineSoftmax<C>& state, const Task<C>& task, int64_t first, int64_t keys,
-             Lookahead& ahead) {
+void Advance(OnlineSoftmax<C>* states, int64_t rows, int64_t pitch, const Task<C>& task, Span block,
+             int64_t ahead) {
   const ops::Attention& op = task.op;
-  const T* k = static_cast<const T*>(task.head.Keys(first).data);
-  const T* v = static_cast<const T*>(task.head.Values(first).data);
-  alignas(64) C scores[kBlock];
-  for (int64_t j = 0; j < keys; j += kLanes<C>) {
-    ahead.Step<T>(task);
-    Store(scores + j, Score(state.q, k + j * op.k_row, op.k_row, keys - j, op.head_dim));
+  Span seen{};
+  for (int64_t r = 0; r < rows; ++r) seen = seen | (states[r].row.keys & block);
+  if (seen.empty()) return;
+  const int64_t first = seen.start, keys = seen.size();
+  Block<T> k{static_cast<const T*>(task.head.Keys(first).data), op.k_row, keys, op.head_dim,
+             ahead * op.k_row};
+  Block<T> v{static_cast<const T*>(task.head.Values(first).data), op.v_row, keys, op.value_dim,
+             ahead * op.v_row};
+  alignas(64) C scores[kMostRows][kBlock];
+  Vec<C> keep[kMostRows];
+  products::WithCount<kMostRows>(rows, [&]<int R>() { Score<R>(scores, states->q, pitch, k); });
+  for (int64_t r = 0; r < rows; ++r) {
+    Restrict(scores[r], op, states[r].row, first, keys);
+    keep[r] = Weigh(scores[r], keys, states[r].totals);
   }
-  Restrict(scores, op, state.row, first, keys);
-  const Vec<C> keep = Weigh(scores, keys, state.totals);
-  AddValues<kSumVectors>(state.sum, keep, scores, v, op.v_row, keys, 0, op.value_dim);
+  products::WithCount<kMostRows>(
+      rows, [&]<int R>() { AddValues<R, SumVectors(R)>(states->sum, pitch, keep, scores, v); });
 }
 
 template <class T, class C>
@@ -163,15 +175,12 @@ void Attend(const Task<C>& task) {
     Convert(q, static_cast<const T*>(op.q) + states[r].row.q, op.head_dim);
     for (int64_t d = 0; d < op.head_dim; ++d) q[d] *= static_cast<C>(op.scale);
   }
-  const int64_t heads = op.batch.count / task.head.group();
-  const bool is_cold = 1. * heads * task.head.Reach().size() * width * sizeof(T) >= kColdBytes;
+  const int64_t passes = CeilDiv(task.rows, kMostRows);
   for (int64_t first = all.start; first < all.limit; first += kBlock) {
     const Span block{first, Min(first + kBlock, all.limit)};
-    Lookahead ahead{first + kBlock, is_cold ? Min(first + 2 * kBlock, all.limit) : 0,
-                    CeilDiv(kLanes<C>, task.rows)};
-    for (int64_t r = 0; r < task.rows; ++r) {
-      const Span seen = states[r].row.keys & block;
-      if (!seen.empty()) Advance<T>(states[r], task, seen.start, seen.size(), ahead);
+    for (int64_t pass = passes, r = 0, rows; pass > 0; --pass, r += rows) {
+      rows = (task.rows - r) / pass;
+      Advance<T>(&states[r], rows, width, task, block, r == 0 ? kAhead : 0);
     }
   }
   for (int64_t r = 0; r < task.rows; ++r) {

@@ -6,8 +6,9 @@ namespace jax_devops::cpu::JAX_DEVOPS_ISA {
 namespace attention {
 namespace {
 
-// Up to this many rows, reading the keys once for each beats a part-filled vector of rows.
-constexpr int64_t kMostSingleRows = 6;
+// Up to this many rows, dot products with the keys beat a part-filled vector of rows.
+template <class C>
+constexpr int64_t kMostSingleRows = kLanes<C> * 3 / 4;
 // Tiles that share one copy of the keys and values. Their queries and results stay in L2.
 constexpr int64_t kMostTiles = kVectorBytes == 64 ? 8 : 16;
 // Tasks shrink until each thread has this many, so that none waits long for the last.
@@ -78,9 +79,8 @@ void Attend(const ops::Attention& op, const Pool& pool, const Planner& planner) 
     return tiles > 1 ? 1 : Max<int64_t>(Min(kSplitTasks / heads, count / kLeastSplitKeys), 1);
   };
   const int64_t most = splits_of(op.keys);
-  const Plan plan = planner.Choose(
-      {{"tiles", most}, {"rows", tiles == 1 ? most : 0}},
-      {rows <= Min(kMostSingleRows, kLanes<C> * 3 / 4) ? kRows : kTiles, splits_of(keys)});
+  const Plan plan = planner.Choose({{"tiles", most}, {"rows", tiles == 1 ? most : 0}},
+                                   {rows <= kMostSingleRows<C> ? kRows : kTiles, splits_of(keys)});
   if (planner.dry_run) return;
   const int64_t splits = plan.splits;
   const auto attend = plan.path == kRows ? AttendByRows<C> : AttendInTiles<C>;
