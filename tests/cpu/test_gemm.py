@@ -32,6 +32,7 @@ SHAPES = {
     "packed while summing, depth blocks": (55, 551, 192),
     "most rows with more streams": (8, 401, 75),
     "fewer rows than streams": (2, 2, 75),
+    "most sums for whole rows": (8, 7, 2048),
 }
 
 

@@ -1,6 +1,7 @@
 // Chooses how a product is computed, and cuts it into tasks that share nothing: a block of the
 // result, and a slice of the summed axis where the result alone has too few blocks.
 #include "ops/gemm.h"
+#include "cpu/kernels/gemm/pairs.h"
 #include "cpu/kernels/gemm/product.h"
 #include "cpu/kernels/gemm/split.h"
 
@@ -10,8 +11,8 @@ namespace {
 
 using ops::Gemm;
 
-// A transposed path computes the transpose of the result.
-enum PathIndex { kPacked, kRows, kColumns, kRowsTransposed, kColumnsTransposed };
+// The transposed paths come last, and compute the transpose of the result.
+enum PathIndex { kPacked, kRows, kColumns, kRowsTransposed, kColumnsTransposed, kPackedTransposed };
 
 struct Partition {
   void (*kernel)(const Product&);
@@ -36,6 +37,15 @@ bool CanStreamColumns(const Product& p) { return p.b.row == 1 && p.m <= kSkinnyR
 // Dot products end in a sum across lanes, which only a long column repays.
 bool SuitsColumns(const Product& p) { return CanStreamColumns(p) && p.k >= 16 * p.m; }
 
+// Whether to read a transposed b where it lies, and to pack a instead.
+template <class F>
+bool SuitsPackingA(const Product& p) {
+  // Transposing b costs as much as this many more rows. Rows in lanes cost a sixteenth more.
+  constexpr int64_t kTransposeRows = 20;
+  return p.b.column != 1 && p.m >= kLanes<F> && 2 * p.m <= Min(p.n, p.k) &&
+         RoundUp(p.m, kLanes<F>) * 17 / 16 < p.m + kTransposeRows;
+}
+
 // Whether the result has too few columns to fill a vector, and its transpose is skinny.
 template <class F>
 bool SuitsTranspose(const Product& p) {
@@ -47,18 +57,22 @@ template <class F>
 Plan PreferredPlan(const Product& given, int64_t examples) {
   const bool transposed = SuitsTranspose<F>(given);
   const Product p = transposed ? Transposed(given) : given;
+  const bool packs_a = !transposed && SuitsPackingA<F>(p);
+  const bool pairs = packs_a && UsesPairs(p.a.start.dtype);  // Only packed operands are paired.
   // Slices keep the streams along rows long. Each costs a pass over its own sums, and must be deep
   // enough to dwarf that. Columns are separate streams anyway, so only very long ones are sliced.
-  if (SuitsColumns(p) && (p.n == 1 || p.b.column != 1)) {
+  if (SuitsColumns(p) && (p.n == 1 || p.b.column != 1) && !pairs) {
     return {transposed ? kColumnsTransposed : kColumns,
             Slices(examples * CeilDiv(p.n, 16), p.k, 16384)};
   }
   if (CanStreamRows(p)) {
+    const int64_t least = p.m <= kMemoryBoundRows ? Max(32 * p.m, 128) : 128 * p.m;
     return {transposed ? kRowsTransposed : kRows,
-            Slices(examples * CeilDiv(p.n, 1024), p.k, Max(128 * p.m, 32768 / p.n))};
+            Slices(examples * CeilDiv(p.n, 1024), p.k, Max(least, 32768 / p.n))};
   }
   // Slices only if the result has few of the smallest blocks that are worth packing for.
-  return {kPacked, Slices(examples * CeilDiv(p.m, 48) * CeilDiv(p.n, 64), p.k, 2048)};
+  return {packs_a ? kPackedTransposed : kPacked,
+          Slices(examples * CeilDiv(p.m, 48) * CeilDiv(p.n, 64), p.k, 2048)};
 }
 
 template <class F>
@@ -69,7 +83,8 @@ Plan ChoosePlan(const Product& p, int64_t examples, const Planner& planner) {
                          {"rows", CanStreamRows(p) ? most : 0},
                          {"columns", CanStreamColumns(p) ? most : 0},
                          {"rows_transposed", CanStreamRows(Transposed(p)) ? most : 0},
-                         {"columns_transposed", CanStreamColumns(Transposed(p)) ? most : 0}},
+                         {"columns_transposed", CanStreamColumns(Transposed(p)) ? most : 0},
+                         {"packed_transposed", p.b.column != 1 ? most : 0}},
                         preferred);
 }
 
@@ -80,7 +95,9 @@ Partition PartitionSkinny(const Product& p, bool by_columns, int64_t slices, int
   const double nanoseconds =
       StreamNanoseconds(elements * p.b.start.bytes()) + FmaNanoseconds<F>(elements * p.m);
   constexpr int64_t kUnit = kSkinnyVectors * kLanes<F>;
-  const int64_t widest = kSkinnySums<F> / p.m / kUnit * kUnit;
+  const bool whole_rows = !by_columns && p.m <= kMemoryBoundRows;
+  const int64_t sums = whole_rows ? kMemoryBoundSums<F> : kSkinnySums<F>;
+  const int64_t widest = Min(sums / p.m, kSkinnySums<F>) / kUnit * kUnit;
   const int threads = UsefulThreads(pool, examples * nanoseconds);
   const int64_t tasks = threads == 1 ? 1 : threads * (by_columns ? 8 : 2);
   const int64_t width = CeilDiv(p.n, CeilDiv(tasks, examples * slices));
@@ -109,7 +126,8 @@ Partition MakePartition(const Product& p, Plan plan, int64_t examples, const Poo
     return {EmptyProduct<F>, Cut(p.m, 256), Cut(p.n, kSkinnySums<F>), Cut(0, 1),
             StreamNanoseconds(double(p.m) * p.n * sizeof(F))};
   }
-  if (plan.path == kPacked) return PartitionPacked<F>(p, plan.splits, examples, pool);
+  if (plan.path == kPacked || plan.path == kPackedTransposed)
+    return PartitionPacked<F>(p, plan.splits, examples, pool);
   const bool by_columns = plan.path == kColumns || plan.path == kColumnsTransposed;
   return PartitionSkinny<F>(p, by_columns, plan.splits, examples, pool);
 }
@@ -119,7 +137,7 @@ void RunAs(const Product& given, const Batch<5>& batch, const Pool& pool, const 
   constexpr double kTaskNanoseconds = 50;  // The fixed cost, which tiny products consist of.
   const Plan plan = given.k == 0 ? Plan{kPacked} : ChoosePlan<F>(given, batch.count, planner);
   if (planner.dry_run) return;
-  const bool transposed = plan.path == kRowsTransposed || plan.path == kColumnsTransposed;
+  const bool transposed = plan.path >= kRowsTransposed;
   const Product whole = transposed ? Transposed(given) : given;
   const auto example = [&](int64_t index) {
     const auto offsets = batch.At(index);

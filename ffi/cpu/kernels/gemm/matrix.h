@@ -23,6 +23,15 @@ constexpr int64_t Staggered(int64_t elements) {
   return (CeilDiv(elements, kLine) | 1) * kLine;
 }
 
+// Calls body.operator()<count>() for a count from 1 to kMost.
+template <int kMost, class Body>
+JAX_DEVOPS_SIMD void WithCount(int64_t count, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return WithCount<kMost - 1>(count, body);
+  }
+  body.template operator()<kMost>();
+}
+
 // The address of an element of an operand or a result. Null stays null.
 struct Address {
   const void* data = nullptr;

@@ -25,8 +25,7 @@ void PackedProduct(const Product& product) {
     Panels<F> right{scratch.data(), depth, n};
     if (HidesPacking(strips.size, a.start.dtype)) right.unpacked.rows = sources;
     right.Pack(b.From(first, 0), 0, depth);
-    // By the type of a, since b is never wider.
-    if (UsesPairs(a.start.dtype)) right.Pair(1);
+    if (UsesPairs(a.start.dtype) && UsesPairs(b.start.dtype)) right.Pair(1);
     // After the last block, this thread is likely to take the columns to the right.
     const Matrix next_block = block + 1 < depths.count ? b.From(first + depth, 0) : b.From(0, n);
     for (int64_t strip = 0; strip < strips.count; ++strip) {

@@ -7,7 +7,7 @@
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
 
-// [m, k] @ [k, n]. Each operand has a stride of 1. b may have 16 bits beside an a of float32.
+// [m, k] @ [k, n]. Each operand has a stride of 1. One may have 16 bits beside float32.
 struct Product {
   Matrix a, b;
   Output output;
@@ -31,6 +31,11 @@ constexpr int kSkinnyVectors = 4;
 // The most of m * n, so that the sums stay in L1.
 template <class F>
 constexpr int64_t kSkinnySums = (16 << 10) / sizeof(F);
+// Up to this many rows, memory bounds the product, and pieces of b's rows come at half the rate of
+// whole ones. Those are worth more sums than L1 holds.
+constexpr int64_t kMemoryBoundRows = 8;
+template <class F>
+constexpr int64_t kMemoryBoundSums = 4 * kSkinnySums<F>;
 
 void ProductByRows(const Product& product);
 void ProductByColumns(const Product& product);

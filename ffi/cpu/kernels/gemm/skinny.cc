@@ -9,10 +9,10 @@
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
 namespace {
 
-// Up to this many rows, more streams of b matter more than wider patches of it.
-constexpr int64_t kMemoryBoundRows = 8;
 // Columns of b that are read side by side.
 constexpr int kStreams = 4;
+// How far ahead of a stream memory is asked for. The hardware's prefetch stops at each page.
+constexpr int64_t kAheadBytes = 512;
 
 // How many steps of each stream of rows have their part of a widened at a time.
 constexpr int64_t kSteps = 32;
@@ -60,9 +60,10 @@ void ByRows(const Product& product) {
   constexpr int64_t kDepth = kRowStreams * kSteps;
   const auto& [a, b, output, m, n, k] = product;
   const int64_t stride = Staggered<F>(n), run = k / kRowStreams, rest = run * kRowStreams;
-  // On long runs, the hardware's prefetch does better alone.
-  const int64_t ahead = n == b.row || n * sizeof(T) >= 4096 ? 0 : b.row;
-  alignas(kLineBytes) F sums[kSkinnySums<F> + 2 * kSkinnyRows * kLineBytes / sizeof(F)];
+  // On long runs with little arithmetic, the hardware's prefetch does better alone.
+  const bool is_long = n == b.row || n * sizeof(T) >= 4096;
+  const int64_t ahead = !is_long ? b.row : m > 2 ? kAheadBytes / sizeof(T) : 0;
+  alignas(kLineBytes) F sums[kMemoryBoundSums<F> + 2 * kSkinnyRows * kLineBytes / sizeof(F)];
   alignas(kLineBytes) F left[kSkinnyRows * kDepth];
   Fill(sums, 0, m * stride);
   for (int64_t first = 0; first < run; first += kSteps) {
@@ -82,25 +83,48 @@ void ByRows(const Product& product) {
   Finish(sums, stride, m, n, output);
 }
 
-// Adds the dot products of R rows of a, which end in zeros, and kStreams columns of b to the sums.
+// kStreams columns of b, and how far beyond their starts memory has been asked for.
+template <class T>
+struct Columns {
+  const T* starts[kStreams];
+  int64_t depth;
+  int64_t ahead, pace;  // In bytes. The first grows by the second for each vector that is summed.
+};
+
+// Adds the dot products of R rows of a, which end in zeros, and the columns to the sums.
 template <int R, class T, class F>
-void AddDots(const F* a, int64_t a_stride, const T* const* columns, int64_t depth, F* sums,
-             int64_t stride, int64_t run) {
-  Vec<T> tile[R][kStreams] = {};
+[[gnu::noinline]] void AddDots(const F* a, int64_t a_stride, Columns<T>& columns, F* sums,
+                               int64_t stride, int64_t run) {
+  Vec<T> tile[R][kStreams];
+  JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
+    JAX_DEVOPS_UNROLL for (int c = 0; c < kStreams; ++c) tile[r][c] = Vec<T>{};
+  }
+  int64_t ahead = columns.ahead;
   const auto step = [&](int64_t k, int64_t lanes) __attribute__((always_inline)) {
     Vec<T> left[R];
     JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) left[r] = Load(a + r * a_stride + k);
     JAX_DEVOPS_UNROLL for (int c = 0; c < kStreams; ++c) {
-      const Vec<T> right = Load(columns[c] + k, lanes);
+      // One row keeps up with memory unaided, and would lose a fifth to this within the cache.
+      if (R > 1) __builtin_prefetch(reinterpret_cast<const char*>(columns.starts[c]) + ahead, 0, 2);
+      const Vec<T> right = Load(columns.starts[c] + k, lanes);
       JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) tile[r][c] = Fma(left[r], right, tile[r][c]);
     }
+    ahead += columns.pace;
   };
   int64_t k = 0;
-  for (; k + kLanes<T> <= depth; k += kLanes<T>) step(k, kLanes<T>);
-  if (k < depth) step(k, depth - k);
-  JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) {
-    JAX_DEVOPS_UNROLL for (int c = 0; c < kStreams; ++c) {
-      sums[r * stride + c * run] += ReduceSum(tile[r][c]);
+  for (; k + kLanes<T> <= columns.depth; k += kLanes<T>) step(k, kLanes<T>);
+  if (k < columns.depth) step(k, columns.depth - k);
+  columns.ahead = ahead;
+  JAX_DEVOPS_UNROLL for (int first = 0; first < R * kStreams; first += kLanes<T>) {
+    Vec<T> dots[kLanes<T>];
+    JAX_DEVOPS_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+      const int at = Min(first + i, R * kStreams - 1);
+      dots[i] = tile[at / kStreams][at % kStreams];
+    }
+    const Vec<T> totals = ReduceEach<Plus>(dots);
+    JAX_DEVOPS_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+      const int at = first + i;
+      if (at < R * kStreams) sums[at / kStreams * stride + at % kStreams * run] += totals[i];
     }
   }
 }
@@ -108,24 +132,30 @@ void AddDots(const F* a, int64_t a_stride, const T* const* columns, int64_t dept
 template <class T, class F = Compute<T>>
 void ByColumns(const Product& product) {
   constexpr int64_t kDepth = 4096;  // Most columns are read whole, and the copy of a is bounded.
-  constexpr int kRows = 3;          // With kStreams columns, as many sums as 16 registers allow.
-  constexpr decltype(&AddDots<1, T, F>) kKernels[] = {AddDots<1>, AddDots<2>, AddDots<3>};
+  // With kStreams columns, their sums take three quarters of the registers.
+  constexpr int kRows = kRegisters * 3 / 4 / kStreams;
   const auto& [a, b, output, m, n, k] = product;
-  const int64_t stride = RoundUp(n, kStreams), a_stride = RoundUp(Min(k, kDepth), kLanes<F>);
+  const int64_t stride = RoundUp(n, kStreams), a_stride = Staggered<F>(Min(k, kDepth));
   alignas(kLineBytes) F sums[kSkinnySums<F> + kSkinnyRows * kStreams];
-  const int64_t run = stride / kStreams;
+  const int64_t run = stride / kStreams, passes = CeilDiv(m, kRows);
   const Scratch<F> left(m * a_stride);
   Fill(sums, 0, m * stride);
   for (int64_t first = 0; first < k; first += kDepth) {
     const int64_t depth = Min(k - first, kDepth);
     GatherPadded(a.From(0, first), m, depth, left.data(), a_stride);
     for (int64_t j = 0; j < run; ++j) {
-      const T* columns[kStreams];
-      for (int c = 0; c < kStreams; ++c) columns[c] = b.At<T>(first, Min(j + c * run, n - 1));
-      for (int64_t i = 0, rows; i < m; i += rows) {
-        rows = m - i == kRows + 1 ? 2 : Min(m - i, kRows);
-        kKernels[rows - 1](&left[i * a_stride], a_stride, columns, depth, sums + i * stride + j,
-                           stride, run);
+      // The passes over these columns fetch the next ones, so memory works through all of them.
+      Columns<T> columns{{},
+                         depth,
+                         passes == 1 ? kAheadBytes : b.column * b.start.bytes(),
+                         CeilDiv(kLanes<T> * sizeof(T), passes)};
+      for (int c = 0; c < kStreams; ++c)
+        columns.starts[c] = b.At<T>(first, Min(j + c * run, n - 1));
+      for (int64_t pass = passes, i = 0, rows; pass > 0; --pass, i += rows) {
+        rows = (m - i) / pass;
+        WithCount<kRows>(rows, [&]<int R>() {
+          AddDots<R>(&left[i * a_stride], a_stride, columns, sums + i * stride + j, stride, run);
+        });
       }
     }
   }
@@ -136,6 +166,7 @@ void ByColumns(const Product& product) {
 
 void ProductByRows(const Product& product) {
   WithFloatType(product.b.start.dtype, [&]<class T>() {
+    // While memory bounds it, more streams of b matter more than wider patches.
     product.m <= kMemoryBoundRows ? ByRows<T, kTileVectors>(product)
                                   : ByRows<T, kSkinnyVectors>(product);
   });
