@@ -60,12 +60,15 @@ void LaunchTiled(const Stream& stream, const char* module, const Blocking& block
          {blocks, kWaves * DeviceOf(stream).wave_size, blocking.shared_bytes()}, params);
 }
 
+Softcap<float> SoftcapOf(const Inputs& op) {
+  return {static_cast<float>(op.softcap), op.softcap ? static_cast<float>(-2 / op.softcap) : 0};
+}
+
 Scaling ScalingOf(const Inputs& op) {
   const auto scale = static_cast<float>(op.scale);
   const bool waits = !op.bias && !op.softcap && scale > 0x1p-100f && scale < 0x1p100f;
   const float unit = waits ? scale : 1;
-  return {!waits, scale, unit, static_cast<float>(unit * std::numbers::log2e),
-          static_cast<float>(op.softcap)};
+  return {!waits, scale, unit, static_cast<float>(unit * std::numbers::log2e), SoftcapOf(op)};
 }
 
 Schedule ScheduleOf(int64_t examples, int64_t blocks_each) {
@@ -197,7 +200,7 @@ void LaunchBackward(const Stream& stream, const ops::AttentionGrad& op, bool for
               BackwardParams{.grid = {},
                              .op = op,
                              .scale = static_cast<float>(op.scale),
-                             .softcap = static_cast<float>(op.softcap),
+                             .softcap = SoftcapOf(op),
                              .takes_slopes = !op.dbias,
                              .dbias_writer = DbiasWriter(op),
                              .key_blocks = key_blocks,

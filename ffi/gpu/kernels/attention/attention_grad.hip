@@ -210,7 +210,7 @@ struct Backward {
         scores.ForEach([&](float& score, int, int) { score *= p.scale; });
       }
       if (!kTallies) Center(product);
-      if (p.softcap > 0) ApplySoftcap(scores, product);
+      ApplySoftcap(scores, product, Reloaded(p, first));
       const bool hides = first < plain_from || first + B.tile > plain_to;
       if (hides) Adjust(scores, first, end);
       if constexpr (kTallies) {
@@ -295,7 +295,8 @@ struct Backward {
   }
 
   // The slopes go into `factors` at once, so they need no registers of their own.
-  JAX_DEVOPS_DEVICE void ApplySoftcap(Tile& scores, Tile& factors) const {
+  JAX_DEVOPS_DEVICE static void ApplySoftcap(Tile& scores, Tile& factors, const BackwardParams& p) {
+    if (p.softcap.limit == 0) return;
     scores.ForEach([&](float& score, int r, int c) {
       const Capped<float> capped = Cap(score, p.softcap);
       score = capped.score;

@@ -32,7 +32,9 @@ JAX_DEVOPS_DEVICE Capped<Compute<T>> Score(const Inputs& op, const Example<T, in
   }
   const C score =
       C(op.scale) * Dot(example.q + query * op.q_row, example.k + key * op.k_row, op.head_dim);
-  Capped<C> capped = op.softcap > 0 ? Cap(score, C(op.softcap)) : Capped<C>{score, 1};
+  const C limit = op.softcap;
+  Capped<C> capped{score, 1};
+  if (limit > 0) capped = Cap(score, {limit, -2 * FastReciprocal(limit)});
   if (!op.bias) return capped;
   const int64_t at = example.bias_at + query * op.bias_row + key * op.bias_column;
   capped.score += (op.bias_dtype == Dtype::kF32 ? C(static_cast<const float*>(op.bias)[at])
@@ -49,10 +51,13 @@ template <class T>
 struct Slice {
   using C = Compute<T>;
   static constexpr int kPerLane = kPlainSlice / kWaveSize;
-  int64_t first, features;
+  int64_t first, left;  // Features before it, and from there on.
   C sums[kPerLane] = {};
 
+  JAX_DEVOPS_DEVICE Slice(int64_t first, int64_t features) : first(first), left(features - first) {}
+
   JAX_DEVOPS_DEVICE int64_t Feature(int i) const { return first + i * kWaveSize + LaneIndex(); }
+  JAX_DEVOPS_DEVICE bool Has(int i) const { return i * kWaveSize + LaneIndex() < left; }
 
   // Adds up to a wave's worth of `count` rows, each times the weight that its lane holds.
   // With kSkipsZeros, a row of weight 0 is not read, so that it may hold anything.
@@ -64,7 +69,7 @@ struct Slice {
       if (kSkipsZeros && factor == 0) continue;
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) {
-        if (Feature(i) < features) sums[i] = Fma<C>(factor, row[Feature(i)], sums[i]);
+        if (Has(i)) sums[i] = Fma<C>(factor, row[Feature(i)], sums[i]);
       }
     }
   }
@@ -73,7 +78,7 @@ struct Slice {
   JAX_DEVOPS_DEVICE void Store(Out* row, Finish finish) const {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      if (Feature(i) < features) row[Feature(i)] = Out(finish(sums[i]));
+      if (Has(i)) row[Feature(i)] = Out(finish(sums[i]));
     }
   }
 };
@@ -157,7 +162,7 @@ JAX_DEVOPS_DEVICE void AddExample(const PlainParams<Grad>& p, int64_t index, int
   const bool dq = p.result == Result::kDq, dv = p.result == Result::kDv;
   const T* terms = dq ? example.k : dv ? dout : example.q;
   const int64_t stride = dq ? op.k_row : dv ? op.out_row : op.q_row;
-  C* dbias = slice.first == 0 && p.result == DbiasWriter(op)
+  C* dbias = slice.first == UnhoistableZero(index) && p.result == DbiasWriter(op)
                  ? static_cast<C*>(op.dbias) + at[Grad::kDbias]
                  : nullptr;
 
@@ -167,7 +172,7 @@ JAX_DEVOPS_DEVICE void AddExample(const PlainParams<Grad>& p, int64_t index, int
   for (int64_t first = begin; first < end; first += kWaveSize) {
     const int64_t other = first + LaneIndex(), query = dq ? row : other, key = dq ? other : row;
     const auto [score, slope] =
-        other < end ? Score(op, example, query, key) : Capped<C>{-kInfinity, 1};
+        other < end ? Score(Reloaded(op, first), example, query, key) : Capped<C>{-kInfinity, 1};
     C weight = 0;
     if (score != -kInfinity) {
       const auto read = [&](const void* statistic) {
@@ -191,7 +196,7 @@ JAX_DEVOPS_DEVICE void AddExample(const PlainParams<Grad>& p, int64_t index, int
     }
   } else if (dbias) {
     sum = WaveSum(sum);
-    if (LaneIndex() == 0) dbias[row] = sum;
+    if (LaneIndex() == UnhoistableZero(begin)) dbias[row] = sum;
   }
 }
 

@@ -42,11 +42,12 @@ JAX_DEVOPS_DEVICE int Within(int end, int size) { return Min(Max(end, 0), size);
 // Zero, but the compiler must take it to vary with the loop's position. It would otherwise compute
 // every address ahead of the loop, even of paths not taken, and spill sums to hold them.
 JAX_DEVOPS_DEVICE int UnhoistableZero(int position) { return unsigned(position) / kMostRows; }
+JAX_DEVOPS_DEVICE int UnhoistableZero(int64_t position) { return uint64_t(position) >> 62; }
 
 // The same parameters, but read anew at each `position` of a loop, not held in registers across it.
-template <class Params>
-JAX_DEVOPS_DEVICE const Params& Reloaded(const Params& params, int64_t position) {
-  return (&params)[Uniform(int(uint64_t(position) >> 62))];
+template <class Params, class Index>
+JAX_DEVOPS_DEVICE const Params& Reloaded(const Params& params, Index position) {
+  return (&params)[Uniform(UnhoistableZero(position))];
 }
 
 // Ends a branch that resembles another, at no cost. The compiler would otherwise merge the two and

@@ -3,7 +3,7 @@
 
 #include "gpu/device/math.h"
 #include "gpu/device/pack.h"
-#include "ops/attention.h"
+#include "gpu/kernels/attention/params.h"
 
 namespace jax_devops::gpu::attention {
 
@@ -74,15 +74,16 @@ struct Capped {
   C score, slope;
 };
 
-// softcap * tanh(score / softcap) and its slope, each accurate relative to its own size. With
+// limit * tanh(score / limit) and its slope, each accurate relative to its own size. With
 // u = exp(-2 |x|), tanh |x| is (1 - u) / (1 + u), and its slope 4 u / (1 + u)^2.
 template <class C>
-JAX_DEVOPS_DEVICE Capped<C> Cap(C score, C softcap) {
-  const C exponent = Abs(score) * (-2 * FastReciprocal(softcap)), u = FastExp(exponent);
-  // Both sides are computed, since a branch for each score would hold more registers.
-  const C near = Expm1Series<sizeof(C) == 4 ? 8 : 15>(exponent), far = u - 1;
+JAX_DEVOPS_DEVICE Capped<C> Cap(C score, Softcap<C> cap) {
+  const C exponent = Abs(score) * cap.rate, u = FastExp(exponent);
+  // Both sides are computed, since a branch for each score would hold more registers. So would a
+  // series with other constants than that of Exp.
+  const C near = Expm1Series<sizeof(C) == 4 ? 6 : 13>(exponent), far = u - 1;
   const C inverse = FastReciprocal(1 + u);
-  const C size = (exponent > C(-0.5) ? near : far) * inverse * softcap;
+  const C size = (exponent > C(-0.25) ? near : far) * inverse * cap.limit;
   return {__builtin_elementwise_copysign(size, score), 4 * u * inverse * inverse};
 }
 

@@ -27,7 +27,7 @@ struct Forward {
 
     // Every row sees the keys in this range.
     const int plain_from = example.FirstKey(rows.Query(rows.count - 1));
-    const int plain_to = op.bias || op.mask ? 0 : example.KeysEnd(rows.Query(0));
+    const int plain_to = example.KeysEnd(rows.Query(0));
 
     OwnedRows<T, B, 0> q;
     q.Load([&](int row) { return example.q + rows.Q(row); }, rows.count, k.features, aligned);
@@ -43,11 +43,11 @@ struct Forward {
 
       if (scaling.scales_first) {
         scores.ForEach([&](float& score, int, int) { score *= scaling.first; });
-        if (scaling.softcap > 0)
+        if (scaling.softcap.limit > 0)
           scores.ForEach(
               [&](float& score, int, int) { score = Cap(score, scaling.softcap).score; });
       }
-      if (key < plain_from || key + wave_tile.kStreamed > plain_to) {
+      if (op.bias || op.mask || key < plain_from || key + wave_tile.kStreamed > plain_to) {
         ApplyTerms(scores, [&](int r, int offset) {
           // Rows beyond the last repeat it, so that their addresses are valid.
           const int row = Min(RowInBlock<T, B>(r, first), rows.count - 1), column = key + offset;

@@ -17,13 +17,19 @@ struct Schedule {
   WideDivisor last_section;  // Its examples.
 };
 
+template <class C>
+struct Softcap {
+  C limit;  // 0 if there is none.
+  C rate;   // -2 / limit, which would cost a register if a kernel worked it out.
+};
+
 // Without a bias or a softcap, a positive scale keeps the order of the scores, so it can wait until
 // the exponent at no cost.
 struct Scaling {
   bool scales_first;
   float first, unit;  // What scores are multiplied by at once, and what is left.
   float to_power;     // `unit` times log2(e).
-  float softcap;
+  Softcap<float> softcap;
 };
 
 struct ForwardParams {
@@ -83,7 +89,8 @@ constexpr Result DbiasWriter(const ops::AttentionGrad& op) {
 struct BackwardParams {
   Grid grid;
   ops::AttentionGrad op;
-  float scale, softcap;
+  float scale;
+  Softcap<float> softcap;
   bool takes_slopes;  // Whether ds passes through the softcap. It then cannot serve as dbias.
   Result dbias_writer;
   // The first blocks own keys: for each group of examples, `dk_tiles` of dk and then those of dv.
