@@ -26,7 +26,7 @@ struct Cotangent {
   ops::Activation activation;
 
   JAX_DEVOPS_SIMD Vec<T> operator()(const Point<Vec<T>>& p, int64_t at, int64_t lanes) const {
-    __builtin_prefetch(upcoming + at, 0, 2);
+    p.Prefetch(upcoming + at);
     if constexpr (!kFromDy) return Load(data + at, lanes);
     return Load(data + at, lanes) * SlopeAt(p.Affine(p.Normal(Load(x + at, lanes))), activation);
   }
@@ -55,17 +55,28 @@ void Differentiate(const Tile& tile, bool measured, Dz dz, Share<typename Tile::
   } else {
     tile.Measure([dz](const Point<V>& p, int64_t at, int64_t lanes)
                      JAX_DEVOPS_INLINED { return dz(p, at, lanes) * p.scale; });
-    const auto add =
-        [dz, x = tile.x](Sums<V, 2>& sums, const Point<V>& p, int64_t at, int64_t lanes)
-            JAX_DEVOPS_INLINED { sums.Add(0, dz(p, at, lanes), p.Normal(Load(x + at, lanes))); };
-    if (share.sums) tile.template Sum<Tile::kChannelsAreRows, 2>(share.sums, share.step, add);
   }
-  if (!tile.out) return;
   tile.AverageSets(Tile::kMeans);
   if (!tile.op.centered) Fill(means.first, C{0}, tile.lines());
-  tile.Write([dz, x = tile.x](const Point<V>& p, int64_t at, int64_t lanes) JAX_DEVOPS_INLINED {
-    const V g = dz(p, at, lanes) * p.scale;
-    return Fma(p.Normal(Load(x + at, lanes)), -p.means.second, g - p.means.first) * p.factor;
+  const auto dx = [](const Point<V>& p, V slope, V normal) JAX_DEVOPS_INLINED {
+    return Fma(normal, -p.means.second, Fma(slope, p.scale, -p.means.first)) * p.factor;
+  };
+  if constexpr (!Tile::kGrouped) {
+    // The pass that sums for the vectors writes dx too.
+    const auto add = [=, x = tile.x, out = tile.out, ahead = tile.ahead](
+                         Sums<V, 2>& sums, const Point<V>& p, int64_t at, int64_t lanes)
+                         JAX_DEVOPS_INLINED {
+                           p.Prefetch(x + at + ahead);
+                           const V slope = dz(p, at, lanes), normal = p.Normal(Load(x + at, lanes));
+                           sums.Add(0, slope, normal);
+                           if (out) Store(out + at, dx(p, slope, normal), lanes);
+                         };
+    if (share.sums)
+      return tile.template Sum<Tile::kChannelsAreRows, 2>(share.sums, share.step, add);
+  }
+  if (!tile.out) return;
+  tile.Write([=, x = tile.x](const Point<V>& p, int64_t at, int64_t lanes) JAX_DEVOPS_INLINED {
+    return dx(p, dz(p, at, lanes), p.Normal(Load(x + at, lanes)));
   });
 }
 
@@ -103,11 +114,12 @@ void Backward(const ops::NormGrad& op, const Pool& pool,
   using Tile = norms::Tile<T, kRowSets, kRowChannels>;
   // Each run of tiles has sums of its own: enough runs to share out, each short enough to round
   // little.
-  constexpr int64_t kRunsPerThread = 4, kLongestRun = 64;
+  constexpr int64_t kRunsPerThread = 4, kMostAdditions = 256;
   const bool has_sums = op.dscale || op.dbias, activated = op.activation != ops::Activation::kNone;
   const int64_t tiles = tiling.tiles(), width = RoundUp(op.channels, kLanes<T>);
-  const int64_t wanted =
-      Max(CeilDiv(kRunsPerThread * pool.threads, op.batch.count), CeilDiv(tiles, kLongestRun));
+  const int64_t additions = kRowSets && !kRowChannels ? CeilDiv(op.outer, kBlockSets) : tiles;
+  const int64_t wanted = Max(CeilDiv(kRunsPerThread * pool.threads, op.batch.count),
+                             CeilDiv(additions, kMostAdditions));
   const int64_t parts = has_sums ? Min(tiles, wanted) : tiles;
   const int64_t size = has_sums ? op.batch.count * parts * 2 * width : 0;
   const Scratch<C> sums(size);
@@ -146,7 +158,7 @@ void Backward(const ops::NormGrad& op, const Pool& pool,
 }  // namespace norms
 
 void Run(const ops::NormGrad& op, const Pool& pool) {
-  norms::WithTiling(op, norms::kBlockRows,
+  norms::WithTiling(op, norms::kBlockSets,
                     [&](const auto& tiling) { norms::Backward(op, pool, tiling); });
 }
 

@@ -9,13 +9,16 @@
 //   groups, channels last       runs of columns    columns
 #pragma once
 
+#include "cpu/kernels/prefetch.h"
 #include "cpu/kernels/walk.h"
 #include "ops/norm.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::norms {
 
 // Columns are walked down this many rows at a time, which share the loads from the tables.
-constexpr int64_t kBlockRows = 8;
+constexpr int64_t kBlockRows = 4;
+// The same where each row has numbers of its own, which need registers.
+constexpr int64_t kBlockSets = 2;
 // Sums restart after this many rows or elements of a row, which keeps their rounding error small.
 constexpr int64_t kChunkRows = 128, kChunkColumns = 2048;
 
@@ -45,7 +48,11 @@ struct Point {
   V pivot, factor, shift;
   Two<V> means;
   V scale, bias;
+  bool fetches;
 
+  JAX_DEVOPS_SIMD void Prefetch(const void* at) const {
+    if (fetches) PrefetchLater(at);
+  }
   JAX_DEVOPS_SIMD V Normal(V x) const { return Fma(x - pivot, factor, shift); }
   JAX_DEVOPS_SIMD V Affine(V normal) const { return Fma(normal, scale, bias); }
 };
@@ -70,8 +77,9 @@ struct Tile {
   const T* x;
   T* out;
   int64_t rows, columns, stride;
-  int64_t group;  // The lines of one set.
-  int64_t ahead;  // How far on lies what is read next, in elements.
+  int64_t group;   // The lines of one set.
+  int64_t ahead;   // How far on lies what is read next, in elements.
+  bool in_memory;  // Whether the arrays are too large for any cache.
   ChannelTable<C> scale, bias;
   // kTables of `width` elements each, which is a whole number of vectors.
   C* tables;
@@ -194,7 +202,7 @@ struct Tile {
                      [=, x = x, later = out ? out : x](Sums<V, N>& sums, const Point<V>& p,
                                                        int64_t at, int64_t lanes)
                          JAX_DEVOPS_INLINED {
-                           if (kRowSets) __builtin_prefetch(later + at, 0, 2);
+                           if (kRowSets) p.Prefetch(later + at);
                            const V d = Load(x + at, lanes) - p.pivot;
                            sums.Add(0, d, d);
                            (sums.Add(1, weight(p, at, lanes), d), ...);
@@ -234,6 +242,7 @@ struct Tile {
   JAX_DEVOPS_SIMD Point<V> With(Point<V> p, int64_t line, int64_t lanes = kLanes<T>) const {
     const auto read = [](const C* from, int64_t count = kLanes<T>)
                           JAX_DEVOPS_INLINED { return kRow ? Splat(*from) : Load(from, count); };
+    p.fetches = !kRowSets || kPrefetchesStreams || in_memory;
     if constexpr (kRow == kRowSets) {
       p.pivot = read(table(kPivot) + line);
       p.factor = read(table(kFactor) + line), p.shift = read(table(kShift) + line);
@@ -303,52 +312,58 @@ struct Tile {
     }
   }
 
+  // Calls body(points, first row, column, lanes) for each vector of blocks of kRows rows, and then
+  // of the remaining rows. Each row of a block must have its own instructions: in a loop over them,
+  // the CPU would prefetch down the columns, which with 128 of them takes twice the time.
+  template <int kRows, class Body>
+  JAX_DEVOPS_SIMD void InBlocks(int64_t top, int64_t bottom, const Body& body) const {
+    for (; top + kRows <= bottom; top += kRows) {
+      Point<V> of_rows[kRows];
+      for (int n = 0; n < kRows; ++n) of_rows[n] = With<true>(Point<V>{}, top + n);
+      ForEachVector<T>(columns, [&](int64_t i, int64_t lanes) JAX_DEVOPS_INLINED {
+        Point<V> points[kRows];
+#pragma GCC unroll 8
+        for (int n = 0; n < kRows; ++n) points[n] = With<false>(of_rows[n], i, lanes);
+        body(points, top, i, lanes);
+      });
+    }
+    if constexpr (kRows > 1) InBlocks<1>(top, bottom, body);
+  }
+
   template <int N, class Add>
   [[gnu::noinline]] void SumColumns(int64_t top, int64_t bottom, C* totals, int64_t step,
                                     Add add) const {
     const Tile t = *this;
-    for (; top < bottom; top += kBlockRows) {
-      const int64_t end = Min(bottom, top + kBlockRows);
-      ForEachVector<T>(t.columns, [&](int64_t i, int64_t lanes) JAX_DEVOPS_INLINED {
-        const Point<V> of_column = t.template With<false>(Point<V>{}, i, lanes);
-        Sums<V, N> sums{};
-        for (int64_t row = top; row < end; ++row) {
-          const int64_t at = row * t.stride + i;
-          if (!kRowSets) __builtin_prefetch(t.x + at + t.ahead, 0, 2);
-          add(sums, t.template With<true>(of_column, row), at, lanes);
-        }
-        for (int k = 0; k < N; ++k) {
-          Store(totals + k * step + i, Load(totals + k * step + i) + sums.of[k]);
-        }
-      });
-    }
+    const auto sum = [&]<int kRows>(const Point<V>(&points)[kRows], int64_t row, int64_t i,
+                                    int64_t lanes) JAX_DEVOPS_INLINED {
+      Sums<V, N> sums{};
+#pragma GCC unroll 8
+      for (int n = 0; n < kRows; ++n) {
+        const int64_t at = (row + n) * t.stride + i;
+        if (!kRowSets) points[n].Prefetch(t.x + at + t.ahead);
+        add(sums, points[n], at, lanes);
+      }
+      for (int k = 0; k < N; ++k) {
+        Store(totals + k * step + i, Load(totals + k * step + i) + sums.of[k]);
+      }
+    };
+    t.template InBlocks<kRowSets ? kBlockSets : kBlockRows>(top, bottom, sum);
   }
 
   template <class Value>
   [[gnu::noinline]] void WriteRows(int64_t top, int64_t bottom, Value value) const {
     const Tile t = *this;
-    const auto write = [&](const Point<V>& p, int64_t at, int64_t lanes) JAX_DEVOPS_INLINED {
-      __builtin_prefetch(t.x + at + t.ahead, 0, 2);
-      Store(t.out + at, value(p, at, lanes), lanes);
+    const auto write = [&]<int kRows>(const Point<V>(&points)[kRows], int64_t row, int64_t i,
+                                      int64_t lanes) JAX_DEVOPS_INLINED {
+#pragma GCC unroll 8
+      for (int n = 0; n < kRows; ++n) {
+        const int64_t at = (row + n) * t.stride + i;
+        points[n].Prefetch(t.x + at + t.ahead);
+        if (!kRowSets) points[n].Prefetch(t.out + at + t.ahead);
+        Store(t.out + at, value(points[n], at, lanes), lanes);
+      }
     };
-    if constexpr (kRowSets) {
-      for (int64_t row = top; row < bottom; ++row) {
-        const Point<V> of_row = t.template With<true>(Point<V>{}, row);
-        ForEachVector<T>(t.columns, [&](int64_t i, int64_t lanes) JAX_DEVOPS_INLINED {
-          write(t.template With<false>(of_row, i, lanes), row * t.stride + i, lanes);
-        });
-      }
-    } else {
-      for (; top < bottom; top += kBlockRows) {
-        const int64_t end = Min(bottom, top + kBlockRows);
-        ForEachVector<T>(t.columns, [&](int64_t i, int64_t lanes) JAX_DEVOPS_INLINED {
-          const Point<V> of_column = t.template With<false>(Point<V>{}, i, lanes);
-          for (int64_t row = top; row < end; ++row) {
-            write(t.template With<true>(of_column, row), row * t.stride + i, lanes);
-          }
-        });
-      }
-    }
+    t.template InBlocks<kRowSets ? 1 : kBlockRows>(top, bottom, write);
   }
 };
 

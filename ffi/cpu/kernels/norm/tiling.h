@@ -5,8 +5,11 @@
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::norms {
 
-// Rows of up to this many bytes make a tile, which leaves L1 room for the result and the vectors.
-constexpr int64_t kTileBytes = 8 << 10;
+// Rows of up to this many bytes make a tile. Between a smaller one's passes, the wait for its
+// square roots would cost more than L1 gains.
+constexpr int64_t kTileBytes = 32 << 10;
+// An x of this many bytes and its result fill a usual L3.
+constexpr int64_t kCachedBytes = 16 << 20;
 constexpr int64_t kMostTileRows = 64;
 // Columns are cut into strips that fit L2, if those are still wide enough to stream from memory.
 constexpr int64_t kStripBytes = 256 << 10, kLeastStripRowBytes = 512;
@@ -31,6 +34,8 @@ class Tiling {
     Fill(ones_, C{1}, kLanes<T>), Fill(zeros_, C{0}, kLanes<T>);
     if (op.outer * op.positions == 0) return;
     span_ = Min(lines(), kRowSets ? RowSpan(least_rows) : ColumnSpan());
+    in_memory_ =
+        1.0 * op.batch.count * op.outer * op.channels * op.positions > kCachedBytes / sizeof(T);
     cuts_ = CeilDiv(lines(), span_);
     tiles_ = cuts_ * (kRowSets && !kRowChannels ? 1 : op.outer);
   }
@@ -107,6 +112,7 @@ class Tiling {
             .stride = columns_,
             .group = group_,
             .ahead = (kRowSets ? span_ : kBlockRows) * columns_,
+            .in_memory = in_memory_,
             .scale = vector(op_.scale, op_.kScale, ones_),
             .bias = vector(op_.bias, op_.kBias, zeros_),
             .tables = tables,
@@ -115,6 +121,7 @@ class Tiling {
 
   const ops::Norm& op_;
   int64_t rows_, columns_, group_, span_ = 0, cuts_ = 0, tiles_ = 0;
+  bool in_memory_ = false;
   alignas(kVectorBytes) C ones_[kLanes<T>], zeros_[kLanes<T>];
 };
 

@@ -1,6 +1,7 @@
 // Which pixels and windows meet, and how the pools cut and walk their arrays.
 #pragma once
 
+#include "cpu/kernels/prefetch.h"
 #include "cpu/kernels/walk.h"
 #include "ops/pooling.h"
 
@@ -51,6 +52,19 @@ inline bool ReadsPadding(const ops::PoolPlanes& p) {
   return ReadsPadding(p.d) || ReadsPadding(p.h) || ReadsPadding(p.w);
 }
 
+inline bool IsUnit(const Axis& axis) {
+  return axis.input == 1 && axis.output == 1 && axis.kernel == 1 && axis.pad == 0;
+}
+
+// Whether one window covers the image exactly.
+inline bool IsGlobal(const ops::PoolPlanes& p) {
+  return IsUnit(p.d) && IsUnit(p.h) && p.w.output == 1 && p.w.pad == 0 && p.w.kernel == p.w.input;
+}
+
+JAX_DEVOPS_SIMD int64_t TapCount(const ops::PoolPlanes& p) {
+  return p.d.kernel * p.h.kernel * p.w.kernel;
+}
+
 // Calls body.operator()<N>(i) for items [i, i + N), which share their loops and hide each other's
 // latency. Only the first `most_in_fours` items are taken in fours.
 template <class Body>
@@ -64,9 +78,6 @@ template <class Body>
 JAX_DEVOPS_SIMD void InFours(int64_t count, const Body& body) {
   InFours(count, count, body);
 }
-
-// Into L2, since L1 is full of the present tile.
-JAX_DEVOPS_SIMD void PrefetchLater(const void* at) { __builtin_prefetch(at, 0, 2); }
 
 // A part of an array [planes, D, H, W, channels], with all channels.
 struct Tile {

@@ -112,7 +112,7 @@ struct Gather {
   JAX_DEVOPS_SIMD void Write(Slopes<T, kIsMax> from, const Column* const* columns, Rows rows,
                              int64_t source_ahead, T* to, int64_t step, int64_t count) const {
     const auto store = [&](T* at, const Vec<C>(&values)[N], int64_t lanes) JAX_DEVOPS_INLINED {
-      for (int n = 0; n < N; ++n) PrefetchLater(at + dx_ahead + n * step);
+      for (int n = 0; n < N; ++n) PrefetchStream(at + dx_ahead + n * step);
       if (lanes >= kLanes<T>) {
         for (int n = 0; n < N; ++n) Store(at + n * step, values[n]);
       } else {
@@ -122,8 +122,8 @@ struct Gather {
     Vec<C> sums[N], odd[N];
     for (int n = 0; n < N; ++n) {
       sums[n] = odd[n] = Vec<C>{};
-      PrefetchLater(from.dy + source_ahead + n * from.step);
-      if constexpr (kIsMax) PrefetchLater(from.argmax + source_ahead + n * from.step);
+      PrefetchStream(from.dy + source_ahead + n * from.step);
+      if constexpr (kIsMax) PrefetchStream(from.argmax + source_ahead + n * from.step);
     }
     Sum(from, {columns[0], columns[1]}, rows, sums);
     if constexpr (kLanesAre == kPairs) {
@@ -233,10 +233,29 @@ struct Gather {
   }
 };
 
+// Of a global average with channels first, whose planes have at least a vector.
+template <class T>
+void FillPlanes(const Gradient& p, const Pool& pool) {
+  const double cost = StreamNanoseconds(sizeof(T) * p.w.input);
+  ParallelRanges(pool, p.planes, cost, [&](int64_t begin, int64_t end) {
+    const int64_t size = p.w.input, last = size - kLanes<T>;
+    const Compute<T> weight = 1 / static_cast<Compute<T>>(size);
+    const T* dy = static_cast<const T*>(p.dy);
+    for (T* to = static_cast<T*>(p.dx) + begin * size; begin < end; ++begin, to += size) {
+      const Vec<T> slope = Splat(Widen(dy[begin]) * weight);
+      for (int64_t i = 0; i < last; i += kLanes<T>) Store(to + i, slope);
+      Store(to + last, slope);
+    }
+  });
+}
+
 template <bool kIsMax>
 void RunGradient(Dtype dtype, Gradient p, const Pool& pool) {
   p.count_padding |= !ReadsPadding(p);
   WithFloatType(dtype, [&]<class T>() {
+    if (!kIsMax && p.channels == 1 && IsGlobal(p) && p.w.input >= kLanes<T>) {
+      return FillPlanes<T>(p, pool);
+    }
     if (p.channels > kLanes<T>) return Gather<T, kIsMax, kChannels>{p}.Run(pool);
     if (p.w.stride == 1 || 2 * p.channels > kLanes<T>)
       return Gather<T, kIsMax, kPixels>{p}.Run(pool);
@@ -254,8 +273,18 @@ void Run(const ops::MaxPoolGrad& op, const Pool& pool) {
   pooling::RunGradient<true>(op.dtype, {AsPlanes(op), op.dy, op.argmax, op.dx, true}, pool);
 }
 
+void Run(const ops::AvgPool& op, const Pool& pool, const Planner& planner);
+
 void Run(const ops::AvgPoolGrad& op, const Pool& pool) {
   const pooling::Gradient p{AsPlanes(op), op.dy, nullptr, op.dx, op.count_padding};
+  // With strides of 1 and equal weights, the transpose of an average is itself one.
+  ops::AvgPool mirror{op, op.dy, op.dx, true};
+  bool mirrors = (op.count_padding || !pooling::ReadsPadding(p)) && p.w.output > 1;
+  for (pooling::Axis* a : {&mirror.window.d, &mirror.window.h, &mirror.window.w}) {
+    mirrors &= a->stride == 1 && a->pad < a->kernel;
+    *a = {a->output, a->input, a->kernel, 1, 1, a->kernel - 1 - a->pad};
+  }
+  if (mirrors) return Run(mirror, pool, Planner{});
   pooling::RunGradient<false>(op.dtype, p, pool);
 }
 

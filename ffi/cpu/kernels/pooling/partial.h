@@ -25,7 +25,9 @@ struct Partial {
   JAX_DEVOPS_SIMD void Append(Partial later) {
     if constexpr (kKind == kSum) value += later.value;
     if constexpr (kKind == kMax) {
-      value = later.value == later.value ? Max(later.value, value) : later.value;
+      // A mask's bits make a NaN, and Max keeps one that is there.
+      value =
+          BitCast<V>(BitCast<IntsOf<V>>(Max(later.value, value)) | (later.value != later.value));
     }
     if constexpr (kKind == kArgmax) Take(Beats(later.value, value), later);
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/kernels/pooling/long_windows.h"
+#include "cpu/kernels/pooling/short_windows.h"
 #include "cpu/kernels/pooling/slide.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::pooling {
@@ -14,16 +15,11 @@ constexpr int64_t kLongRow = 256;
 // SlidePixels visits every tap, padding too, and never restarts a sum.
 constexpr int64_t kMostPixelTaps = 256;
 
-inline bool IsUnit(const Axis& axis) {
-  return axis.input == 1 && axis.output == 1 && axis.kernel == 1 && axis.pad == 0;
-}
-
 // The first pass is the faster, so a global window over several channels is cut into as many long
 // rows as divide it. If those have one pixel, its channels count as pixels, which tiles can split.
 inline Problem InRows(Problem p) {
   const int64_t pixels = p.w.input;
-  if (p.channels == 1 || !IsUnit(p.d) || !IsUnit(p.h)) return p;
-  if (p.w.output != 1 || p.w.pad != 0 || p.w.kernel != pixels) return p;
+  if (p.channels == 1 || !IsGlobal(p)) return p;
   int64_t width = CeilDiv(kLongRow, p.channels);
   while (width < Min(pixels, 16 * kLongRow) && pixels % width != 0) ++width;
   if (width >= pixels || pixels % width != 0) width = 1;
@@ -33,10 +29,18 @@ inline Problem InRows(Problem p) {
   return p;
 }
 
+inline bool AllHavePixels(const Axis& axis) {
+  return axis.pad < axis.kernel && Start(axis, axis.output - 1) < axis.input && axis.input > 0;
+}
+
+inline bool FitsDirect(const Problem& p) {
+  return p.channels > 1 && TapCount(p) <= kMostShortTaps && AllHavePixels(p.d) &&
+         AllHavePixels(p.h) && AllHavePixels(p.w);
+}
+
 inline bool FitsPixels(const Problem& p) {
   const Axis& w = p.w;
-  const bool all_have_pixels = w.pad < w.kernel && Start(w, w.output - 1) < w.input && w.input > 0;
-  return all_have_pixels && w.kernel <= kMostPixelTaps && p.channels <= kLongRow &&
+  return AllHavePixels(w) && w.kernel <= kMostPixelTaps && p.channels <= kLongRow &&
          w.stride <= (p.channels == 1 ? kMostStride : 1);
 }
 
@@ -128,22 +132,31 @@ void PoolInTiles(const Problem& p, bool by_pixels, const Pool& pool) {
 
 template <Reduction kKind>
 void RunProblem(Dtype dtype, Problem p, const Pool& pool, const Planner& planner) {
-  enum { kChannels, kPixels, kTaps };
+  enum { kChannels, kPixels, kTaps, kDirect };
   p.count_padding |= !ReadsPadding(p);
   const bool fits_taps = p.channels == 1 && IsUnit(p.d) && IsUnit(p.h);
   p = InRows(p);
-  const bool fits_pixels = FitsPixels(p);
+  const bool fits_pixels = FitsPixels(p), fits_direct = FitsDirect(p);
   WithFloatType(dtype, [&]<class T>() {
     // A window costs `taps` about four vectors more than it has, and `pixels` a share of each tap.
     const bool is_long = p.w.kernel * (p.w.stride - 1) > 4 * kLanes<T> || p.w.output == 1;
     const bool fills_vectors = p.channels % (4 * kLanes<T>) == 0;
+    // Where windows are small or overlap little, a second pass costs more than the taps it saves.
+    const double strides = 1.0 * p.d.stride * p.h.stride * p.w.stride;
+    const bool overlap_little = p.w.stride > 1 && TapCount(p) < 4 * strides;
+    const bool has_few_taps = TapCount(p) <= 9 && p.channels % kLanes<T> == 0;
+    const auto preferred = [&] {
+      if (fits_direct && (overlap_little || has_few_taps)) return kDirect;
+      if (fits_taps && (is_long || !fits_pixels)) return kTaps;
+      const bool slides = p.w.output > 1 || p.w.kernel == 1;
+      return fits_pixels && !fills_vectors && slides ? kPixels : kChannels;
+    };
     const Plan plan = planner.Choose(
-        {{"channels", true}, {"pixels", fits_pixels}, {"taps", fits_taps}},
-        {fits_taps && (is_long || !fits_pixels)                                 ? kTaps
-         : fits_pixels && !fills_vectors && (p.w.output > 1 || p.w.kernel == 1) ? kPixels
-                                                                                : kChannels});
+        {{"channels", true}, {"pixels", fits_pixels}, {"taps", fits_taps}, {"direct", fits_direct}},
+        {preferred()});
     if (planner.dry_run) return;
     if (plan.path == kTaps) return PoolLongWindows<T, kKind>(p, pool);
+    if (plan.path == kDirect) return PoolShortWindows<T, kKind>(p, pool);
     PoolInTiles<T, kKind>(p, plan.path == kPixels, pool);
   });
 }

@@ -8,7 +8,7 @@ namespace jax_devops::cpu::JAX_DEVOPS_ISA::pooling {
 // What remains to divide a sum by, for a window with this many columns.
 template <class C>
 JAX_DEVOPS_SIMD C Scale(const Problem& p, int64_t columns) {
-  return 1 / static_cast<C>(p.count_padding ? p.d.kernel * p.h.kernel * p.w.kernel : columns);
+  return 1 / static_cast<C>(p.count_padding ? TapCount(p) : columns);
 }
 
 // Each lane takes a channel. This can run any problem.
@@ -45,10 +45,20 @@ void SlideChannels(const Problem& p, const Tile& tile, const Folded<C, kKind> fo
 // The largest stride for which SlidePixels is compiled.
 constexpr int kMostStride = 4;
 
-// Lane i of the result is element i * kStride of kStride vectors. `a` holds those of the first
+// Which window lane i works on, and the reverse. AVX2 moves lanes between its halves slowly, so
+// with a stride of 2 the middle quarters stay swapped until the taps are merged.
+template <int kStride>
+constexpr int WindowOf(int i, int n) {
+  if (kStride != 2 || kVectorBytes != 32) return i;
+  const int quarter = i / (n / 4);
+  return quarter == 1 ? i + n / 4 : quarter == 2 ? i - n / 4 : i;
+}
+
+// Each lane takes its window's first element from kStride vectors. `a` holds those of the first
 // kPart vectors, and `b` is the next.
 template <int kStride, int kPart>
 constexpr int Strided(int i, int n) {
+  i = WindowOf<kStride>(i, n);
   if (i * kStride / n == kPart) return n + i * kStride % n;
   return kPart == 1 ? i * kStride % n : i;
 }
@@ -83,7 +93,8 @@ void SlidePixels(const Problem& p, const Tile& tile, const Folded<C, kKind> fold
 
   const auto slide = [&]<bool kIsCut>(int64_t row) JAX_DEVOPS_INLINED {
     ForEachVector<C>(length, [&](int64_t i, int64_t lanes) JAX_DEVOPS_INLINED {
-      const auto place = kIsCut ? LoadPack<kLanes<C>>(places + i) * kStride : typename P::Taps{};
+      auto place = kIsCut ? LoadPack<kLanes<C>>(places + i) * kStride : typename P::Taps{};
+      place = Shuffle<WindowOf<kStride>>(place, place);
       Vec<C> count{};
       const auto term = [&](int64_t t) JAX_DEVOPS_INLINED {
         const int64_t offset = shift + t * channels;
@@ -95,6 +106,8 @@ void SlidePixels(const Problem& p, const Tile& tile, const Folded<C, kKind> fold
       };
       P total = term(0);
       for (int64_t t = 1; t < kernel; ++t) total.Merge(term(t));
+      total = P::template Shuffled<WindowOf<kStride>>(total, total);
+      count = Shuffle<WindowOf<kStride>>(count, count);
       if (kIsCut && counts) return results.Put(row * length + i, total, 1 / count, lanes);
       results.Put(row * length + i, total, scale, lanes);
     });

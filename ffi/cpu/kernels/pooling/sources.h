@@ -65,7 +65,7 @@ inline int64_t MostOver(const Axis& axis, int64_t spread = 0) {
 // A list for each row of one plane of the tile.
 template <class C>
 void ListRows(const Gradient& p, const Tile& tile, Lists<Source<C>>& lists) {
-  const C usual = 1 / static_cast<C>(p.d.kernel * p.h.kernel * p.w.kernel);
+  const C usual = 1 / static_cast<C>(TapCount(p));
   lists.Clear();
   for (int64_t d = tile.d.begin; d < tile.d.end; ++d) {
     const Span ds = WindowsOver(p.d, d);
