@@ -25,12 +25,16 @@ from jax_devops.ops.im2col import col2im, im2col
 from jax_devops.ops.border import border_align, border_sample
 
 from jax_devops import nn, shapes
+from jax_devops.rewrite.accelerate import accelerate
+from jax_devops.rewrite.explain import explain
+from jax_devops.rewrite.freeze import freeze
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BackendError",
     "BackendName",
+    "accelerate",
     "attention",
     "avg_pool",
     "backends",
@@ -44,7 +48,9 @@ __all__ = [
     "conv",
     "conv_transpose",
     "cross",
+    "explain",
     "export_checks",
+    "freeze",
     "gemm",
     "group_norm",
     "im2col",

@@ -17,6 +17,8 @@ from jax_devops.core import checkpoint, lowering, sharding
 from jax_devops.core.arrays import standard_promotion
 from jax_devops.core.signature import Signature
 
+_OPS: dict[Primitive, "Op"] = {}
+
 
 @dataclass(eq=False)
 class Op:
@@ -43,8 +45,13 @@ class Op:
         self.primitives = (self._primitive(), self._primitive())
         sharding.request_devices(self.primitives[0])
 
+    @staticmethod
+    def of(primitive: Primitive) -> "Op | None":
+        return _OPS.get(primitive)
+
     def _primitive(self) -> Primitive:
         primitive = Primitive(f"jax_devops_{self.name}")
+        _OPS[primitive] = self
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)

@@ -1,0 +1,183 @@
+"""Separates what depends on the weights alone from the rest of a program."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+
+from jax_devops.rewrite import jaxprs
+from jax_devops.rewrite.graph import CAST, RESHAPES, is_real
+from jax_devops.rewrite.jaxprs import Call, Nested
+
+# The variables that are known before the call, and whether each depends on a weight.
+Known = Mapping[Var, bool]
+
+# Where more operands that all bodies take first can go, and the parameter that counts them.
+_CONSTANTS = {
+    "remat2": (0, None),
+    "cond": (1, None),
+    "while": ("cond_nconsts", "body_nconsts"),
+    "custom_jvp_call": (0, "num_consts"),
+    "custom_vjp_call": (0, "num_consts"),
+}
+
+
+def _known(program: ClosedJaxpr, inputs: Known) -> dict[Var, bool]:
+    known = dict(inputs)
+    for var, value in jaxprs.constants(program).items():
+        if is_real(getattr(var.aval, "dtype", None)) and not isinstance(value, jax.core.Tracer):
+            known[var] = False
+    for eqn in program.eqns:
+        operands = list(jaxprs.variables(eqn.invars))
+        if not eqn.effects and all(x in known for x in operands):
+            known.update(dict.fromkeys(eqn.outvars, any(known[x] for x in operands)))
+    return known
+
+
+def _is_free(eqn: JaxprEqn) -> bool:
+    """Whether storing its result would only copy or repeat its operand."""
+    name = eqn.primitive.name
+    same_dtype = name == CAST and eqn.invars[0].aval.dtype == eqn.params["new_dtype"]  # type: ignore[attr-defined]
+    return same_dtype or name in (*RESHAPES, "broadcast_in_dim", "stop_gradient")
+
+
+def _frontier(program: ClosedJaxpr, known: Known) -> list[Var]:
+    """The values from weights that the rest reads."""
+    wanted = dict.fromkeys(x for x in jaxprs.variables(program.jaxpr.outvars) if known.get(x))
+    for eqn in reversed(program.eqns):
+        runs = not eqn.outvars or eqn.outvars[0] not in known
+        if not runs and eqn.outvars[0] in wanted and _is_free(eqn):
+            del wanted[eqn.outvars[0]]
+            runs = True
+        if runs:
+            wanted.update(dict.fromkeys(x for x in jaxprs.variables(eqn.invars) if known.get(x)))
+    return list(wanted)
+
+
+class _Divided(NamedTuple):
+    """A body, and the values within it that can be worked out before it from some operands."""
+
+    program: ClosedJaxpr
+    operands: dict[Var, jaxprs.Link]
+    hoisted: list[Var]
+
+    @classmethod
+    def of(cls, each: Nested, known: Known) -> _Divided:
+        program = jaxprs.without_jits(jaxprs.closed(each.body))
+        operands = {
+            var: link
+            for var, link in zip(program.jaxpr.invars, each.links, strict=True)
+            if link and (isinstance(link.operand, Literal) or link.operand in known)
+        }
+        inputs = {
+            var: isinstance(link.operand, Var) and known[link.operand]
+            for var, link in operands.items()
+        }
+        program = _out_of_bodies(program, inputs)
+        frontier = _frontier(program, _known(program, inputs))
+        return cls(program, operands, [var for var in frontier if var not in inputs])
+
+    def compute(self, wanted: Sequence[Var], values: Mapping[Var, Any]) -> list[Any]:
+        """`values` has some of the body's inputs, and all that these depend on."""
+        part = jaxprs.part(self.program, list(values), wanted, pure=True)
+        return jaxprs.value_of(part)(*values.values())
+
+
+def _scan(eqn: JaxprEqn, body: _Divided, *operands: Any) -> list[Any]:
+    """What depends on a layer's own weights is stacked again, and the scan slices that."""
+    consts, carries = jaxprs.scan_counts(eqn)
+    inputs = body.program.jaxpr.invars
+    given = {var: x for var, x in zip(inputs, operands, strict=True) if var in body.operands}
+    whole = {var: x for var, x in given.items() if not body.operands[var].sliced}
+    sliced = {var: x for var, x in given.items() if var not in whole}
+    invariant = _known(body.program, dict.fromkeys(whole, True))
+    once = [var for var in body.hoisted if var in invariant]
+    each = [var for var in body.hoisted if var not in invariant]
+
+    def for_layer(values: list[Any]) -> list[Any]:
+        return body.compute(each, whole | dict(zip(sliced, values, strict=True)))
+
+    shared = body.compute(once, whole)
+    stacked = jax.vmap(for_layer)(list(sliced.values())) if each else []
+    rest = jaxprs.part(body.program, [*once, *inputs, *each], body.program.jaxpr.outvars)
+
+    def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = jaxprs.value_of(rest)(*shared, *operands[:consts], *carry, *xs)
+        return results[:carries], results[carries:]
+
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    carry, xs = operands[consts : consts + carries], operands[consts + carries :]
+    last, ys = lax.scan(step, list(carry), [*xs, *stacked], **options)
+    return [*last, *ys]
+
+
+def _with_more_constants(eqn: JaxprEqn, bodies: Sequence[_Divided], *operands: Any) -> list[Any]:
+    at, counter = _CONSTANTS[eqn.primitive.name]
+    at = eqn.params[at] if isinstance(at, str) else at
+    values, new = [], []
+    for body, old in zip(bodies, jaxprs.nested(eqn), strict=True):
+        inputs = body.program.jaxpr.invars
+        pairs = zip(inputs, operands[at:], strict=True)
+        values += body.compute(body.hoisted, {var: x for var, x in pairs if var in body.operands})
+        more = [var if other is body else Var(var.aval) for other in bodies for var in other.hoisted]
+        rest = jaxprs.part(body.program, [*more, *inputs], body.program.jaxpr.outvars)
+        new.append(jaxprs.like(old.body, rest))
+    counts = {counter: eqn.params[counter] + len(values)} if counter else {}
+    params = eqn.primitive.get_bind_params(jaxprs.with_bodies(eqn, new, **counts).params)
+    return eqn.primitive.bind(*operands[:at], *values, *operands[at:], **params)
+
+
+def _out_of_bodies(program: ClosedJaxpr, inputs: Known) -> ClosedJaxpr:
+    """Moves what depends on weights alone from the bodies of loops and calls to this level."""
+    known, own = _known(program, inputs), set(program.eqns)
+
+    def expand(eqn: JaxprEqn) -> Call | None:
+        name = eqn.primitive.name
+        if eqn not in own or name not in ("scan", *_CONSTANTS) or eqn.effects:
+            return None
+        if eqn.outvars[0] in known or not any(map(known.get, jaxprs.variables(eqn.invars))):
+            return None
+        if isinstance(eqn.params.get("prevent_cse"), tuple):
+            return None
+        bodies = [_Divided.of(each, known) for each in jaxprs.nested(eqn)]
+        if not any(body.hoisted for body in bodies):
+            return None
+        if name == "scan":
+            again = functools.partial(_scan, eqn, bodies[0])
+        else:
+            again = functools.partial(_with_more_constants, eqn, bodies)
+        with eqn.ctx.manager:
+            call = jax.make_jaxpr(again)(*(x.aval for x in eqn.invars))
+        return None if call.consts else Call(call, eqn.invars)
+
+    return jaxprs.inline(program, expand)
+
+
+class Hoisted(NamedTuple):
+    """A program, with the values in it that are to be stored."""
+
+    program: ClosedJaxpr
+    weights: Sequence[Var]
+    stored: Sequence[Var]
+
+    @classmethod
+    def of(cls, program: ClosedJaxpr, weights: int) -> Hoisted:
+        """The first inputs are the weights."""
+        inputs = dict.fromkeys(program.jaxpr.invars[:weights], True)
+        program = _out_of_bodies(jaxprs.without_jits(program, outermost=True), inputs)
+        return cls(program, list(inputs), _frontier(program, _known(program, inputs)))
+
+    def preparation(self, wanted: Sequence[Var]) -> ClosedJaxpr:
+        """From the weights to some stored values."""
+        return jaxprs.part(self.program, self.weights, wanted, pure=True)
+
+    def rest(self) -> ClosedJaxpr:
+        """From the stored values and the other inputs to the results."""
+        jaxpr = self.program.jaxpr
+        inputs = [*self.stored, *jaxpr.invars[len(self.weights) :]]
+        return jaxprs.part(self.program, inputs, jaxpr.outvars)

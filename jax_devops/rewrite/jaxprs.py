@@ -1,0 +1,204 @@
+"""Edits of jaxprs: inlining, pruning, and the bodies of control flow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import ClosedJaxpr, DropVar, JaxprEqn, Literal, Var, no_effects
+
+Atom = Var | Literal
+# A Jaxpr or a ClosedJaxpr, which newer JAX no longer tells apart.
+Body = Any
+
+
+def closed(body: Body) -> ClosedJaxpr:
+    return body if isinstance(body, ClosedJaxpr) else ClosedJaxpr(body, ())
+
+
+def like(body: Body, program: ClosedJaxpr) -> Body:
+    """`program` in the form that `body` has."""
+    return program if isinstance(body, ClosedJaxpr) else program.jaxpr
+
+
+def variables(atoms: Iterable[Atom]) -> Iterator[Var]:
+    return (atom for atom in atoms if not isinstance(atom, Literal))
+
+
+def constants(program: ClosedJaxpr) -> dict[Var, Any]:
+    return dict(zip(program.jaxpr.constvars, program.consts, strict=True))
+
+
+def _assemble(
+    program: ClosedJaxpr,
+    consts: dict[Var, Any],
+    eqns: Sequence[JaxprEqn],
+    inputs: Sequence[Var],
+    outputs: Sequence[Atom],
+    pure: bool = False,
+) -> ClosedJaxpr:
+    """Keeps what the outputs need beyond the inputs, and all effects unless `pure`."""
+    given, live, kept = set(inputs), set(variables(outputs)), []
+    for eqn in reversed(eqns):
+        if (eqn.effects and not pure) or any(x in live and x not in given for x in eqn.outvars):
+            live.update(variables(eqn.invars))
+            results = [DropVar(x.aval) if x in given else x for x in eqn.outvars]
+            kept.append(eqn if results == eqn.outvars else eqn.replace(outvars=results))
+    if pure:
+        consts = {var: value for var, value in consts.items() if var in live}
+    jaxpr = program.jaxpr.replace(
+        constvars=list(consts),
+        invars=list(inputs),
+        outvars=list(outputs),
+        eqns=kept[::-1],
+        effects=no_effects if pure else program.effects,
+    )
+    return ClosedJaxpr(jaxpr, list(consts.values()))
+
+
+def part(
+    program: ClosedJaxpr, inputs: Sequence[Var], outputs: Sequence[Atom], *, pure: bool = False
+) -> ClosedJaxpr:
+    """The way from some variables to others. A `pure` part leaves the effects out."""
+    return _assemble(program, constants(program), program.eqns, inputs, outputs, pure)
+
+
+def value_of(program: ClosedJaxpr) -> Callable[..., Any]:
+    return jax.extend.core.jaxpr_as_fun(program)
+
+
+class Call(NamedTuple):
+    """What stands for an equation: a program with no effects and the same results."""
+
+    program: ClosedJaxpr
+    operands: Sequence[Atom]
+
+
+def _called_from(inner: Any, outer: Any) -> Any:
+    """The source info of an inlined equation. JAX's tracebacks end where their trace began."""
+    both = inner.traceback is not None and outer.traceback is not None
+    return inner.replace(
+        traceback=inner.traceback + outer.traceback if both else inner.traceback or outer.traceback,
+        name_stack=outer.name_stack + inner.name_stack,
+    )
+
+
+def inline(program: ClosedJaxpr, expand: Callable[[JaxprEqn], Call | None]) -> ClosedJaxpr:
+    """Puts each call that `expand` gives in its equation's place, at any depth, and prunes."""
+    consts, eqns = constants(program), []
+
+    def splice(jaxpr: Any, names: dict[Var, Atom], site: Any) -> list[Atom]:
+        def rename(atoms: Sequence[Atom]) -> list[Atom]:
+            return [x if isinstance(x, Literal) else names.get(x, x) for x in atoms]
+
+        for eqn in jaxpr.eqns:
+            source = eqn.source_info if site is None else _called_from(eqn.source_info, site)
+            results: Sequence[Any] = eqn.outvars
+            if call := expand(eqn):
+                body = call.program.jaxpr
+                hoisted = [Var(x.aval) for x in body.constvars]
+                consts.update(zip(hoisted, call.program.consts, strict=True))
+                given = [*hoisted, *rename(call.operands)]
+                bound = dict(zip([*body.constvars, *body.invars], given, strict=True))
+                results = splice(body, bound, source)
+            else:
+                # A body may be inlined many times. Outside of one, effects name the variables.
+                results = results if site is None else [Var(x.aval) for x in results]
+                eqns.append(
+                    eqn.replace(invars=rename(eqn.invars), outvars=results, source_info=source)
+                )
+            names.update(zip(eqn.outvars, results, strict=True))
+        return rename(jaxpr.outvars)
+
+    outputs = splice(program.jaxpr, {}, None)
+    return _assemble(program, consts, eqns, program.jaxpr.invars, outputs)
+
+
+def _is_mere_call(eqn: JaxprEqn) -> bool:
+    """Whether it is a `jit` that says nothing beside its body."""
+    if eqn.primitive.name != "jit" or eqn.effects:
+        return False
+    params = eqn.params
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    return not (
+        any(isinstance(each, jax.sharding.Sharding) for each in shardings)
+        or any((*params["in_layouts"], *params["out_layouts"], params["compiler_options_kvs"]))
+        or any(inner.ctx != eqn.ctx for inner in params["jaxpr"].eqns)
+    )
+
+
+def without_jits(program: ClosedJaxpr, *, outermost: bool = False) -> ClosedJaxpr:
+    """Only the outermost program can take over a callee's constants."""
+
+    def expand(eqn: JaxprEqn) -> Call | None:
+        if _is_mere_call(eqn) and (outermost or not eqn.params["jaxpr"].consts):
+            return Call(eqn.params["jaxpr"], eqn.invars)
+        return None
+
+    return inline(program, expand)
+
+
+class Link(NamedTuple):
+    """The operand that an input of a body has on every pass, or of which it is a slice."""
+
+    operand: Atom
+    sliced: bool = False
+
+
+class Nested(NamedTuple):
+    """A body of an equation, with a link for each input but those that a loop carries."""
+
+    body: Body
+    links: Sequence[Link | None]
+
+
+# The parameter with the bodies that are rewritten. Derivative rules and conditions are not.
+BODIES = {
+    "jit": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "remat2": "jaxpr",
+    "shard_map": "jaxpr",
+    "scan": "jaxpr",
+    "while": "body_jaxpr",
+    "cond": "branches",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """Of constants and carries. JAX's releases state them differently, but the ranks tell."""
+    body = eqn.params["jaxpr"].jaxpr
+
+    def whole(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        ranks = [[getattr(x.aval, "ndim", 0) for x in side] for side in (outer, inner)]
+        return sum(a == b for a, b in zip(*ranks, strict=True))
+
+    carries = whole(eqn.outvars, body.outvars)
+    return whole(eqn.invars, body.invars) - carries, carries
+
+
+def nested(eqn: JaxprEqn) -> list[Nested]:
+    name, params = eqn.primitive.name, eqn.params
+    if name not in BODIES:
+        return []
+    links: list[Link | None] = [Link(x) for x in eqn.invars]
+    if name == "cond":
+        return [Nested(branch, links[1:]) for branch in params["branches"]]
+    if name == "scan":
+        consts, carries = scan_counts(eqn)
+        stacked = [Link(x, sliced=True) for x in eqn.invars[consts + carries :]]
+        links = [*links[:consts], *[None] * carries, *stacked]
+    elif name == "while":
+        consts = params["body_nconsts"]
+        links = [*links[params["cond_nconsts"] :][:consts], *[None] * len(eqn.outvars)]
+    elif name == "shard_map":
+        links = [None] * len(links)
+    return [Nested(params[BODIES[name]], links)]
+
+
+def with_bodies(eqn: JaxprEqn, bodies: Sequence[Body], **params: Any) -> JaxprEqn:
+    name = BODIES[eqn.primitive.name]
+    params[name] = tuple(bodies) if name == "branches" else bodies[0]
+    return eqn.replace(params=eqn.params | params)

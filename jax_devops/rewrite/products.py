@@ -1,0 +1,219 @@
+"""Matrix products and convolutions, with what folds into them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from jax_devops.core.dtypes import compute_dtype
+from jax_devops.nn._conv_equation import conv_on_kernels, conv_refusal
+from jax_devops.nn._dot import dot_as_gemm, dot_refusal
+from jax_devops.rewrite.activations import Epilogue, epilogues
+from jax_devops.rewrite.counts import flops_of
+from jax_devops.rewrite.graph import Node, count
+from jax_devops.rewrite.match import Match, Miss, Step, common_dtype, fold, names_of
+from jax_devops.rewrite.views import Arrays, Labels, View, atoms, fresh_axes, size_of
+
+
+class _Terms(NamedTuple):
+    """An epilogue as the kernels take it: steps by vectors along the features, and a residual."""
+
+    vectors: list[Step]
+    residual: View | None
+    dtype: Any
+
+    @property
+    def scales(self) -> list[View]:
+        return [step.operand for step in self.vectors if step.op in ("mul", "div")]
+
+    @property
+    def operands(self) -> list[View]:
+        return [step.operand for step in self.vectors] + ([self.residual] if self.residual else [])
+
+    def names(self, epilogue: Epilogue) -> list[str]:
+        rest = ["residual" if self.residual else None, epilogue.activation]
+        return [*names_of(self.vectors), *filter(None, rest)]
+
+    def folded(self, arrays: Arrays, groups: Sequence[Labels], full: Labels = ()) -> tuple[Any, Any]:
+        wide = compute_dtype(self.dtype)
+        return fold(self.vectors, lambda view: view.read(arrays, groups, full).astype(wide))
+
+
+def _terms(epilogue: Epilogue, features: Labels, operands: Sequence[View]) -> _Terms | None:
+    root, anchor = epilogue.root.node, epilogue.anchor.node
+    vectors, residual = [], None
+    for step in epilogue.steps:
+        if step.op == "over" or (residual and step.op in ("mul", "div")):
+            return None
+        if set(step.operand.labels) <= set(atoms(features)):
+            vectors.append(step)
+        elif step.op == "add" and residual is None:
+            residual = step.operand
+        else:
+            return None
+    if root.size != anchor.size or root.dtype.itemsize > anchor.dtype.itemsize:
+        return None
+    terms = _Terms(vectors, residual, common_dtype(epilogue.root, *operands))
+    # A term may be rounded to 16 bits only where the product beside it was.
+    if anchor.dtype != terms.dtype:
+        terms = terms._replace(dtype=common_dtype(epilogue.root, *operands, *terms.operands))
+    # Scaled weights could leave float16's range.
+    return None if terms.scales and terms.dtype == jnp.float16 else terms
+
+
+def _require_kernel(reason: str | None) -> None:
+    if reason:
+        raise Miss(f"our kernels lack {reason}")
+
+
+def gemm(anchor: Node, freezing: bool) -> Iterator[Match]:
+    _require_kernel(dot_refusal(*(x.aval for x in anchor.inputs), **anchor.params))
+    for epilogue in epilogues(anchor):
+        if epilogue.anchor.op and (match := _gemm(epilogue, freezing)):
+            yield match
+
+
+def _gemm(epilogue: Epilogue, freezing: bool) -> Match | None:
+    root, product = epilogue.root, epilogue.anchor
+    (lhs, rhs), order = product.args, root.order_of_use()
+    summed, params = product.summed, product.params
+    # An operand that was broadcast is read as it is, unless the product needs the repeats.
+    right = [*rhs.labels, *(label for label in summed if label not in rhs.labels)]
+    lacking = [label for label in (*order, *summed) if label not in lhs.labels]
+    left = [*lhs.labels, *(label for label in lacking if label in summed or label not in right)]
+    batch = [label for label in left if label in right and label not in summed]
+    rows = tuple(label for label in left if label not in right)
+    columns = tuple(label for label in right if label not in left)
+    sides = [(rhs, columns), (lhs, rows)]
+    options = [(x, terms) for x, free in sides if (terms := _terms(epilogue, free, (lhs, rhs)))]
+    if not options:
+        return None
+    weight, terms = max(options, key=lambda option: len(option[1].vectors))
+    # To scale the weights on every call, or for a mere scalar, would cost more than it saves.
+    fixed = freezing and all(x.node.fixed for x in (weight, *terms.scales))
+    if terms.scales and not (fixed and any(x.labels for x in terms.scales)):
+        return None
+    result = [*batch, *rows, *columns]
+    numbers = tuple(
+        tuple(tuple(map(side.index, labels)) for side in (left, right)) for labels in (summed, batch)
+    )
+    if (placed := params["out_sharding"]) is not None:
+        assert product.axes is not None
+        entries = zip(map(atoms, product.axes), placed.spec, strict=False)
+        split = {axis[0]: entry for axis, entry in entries if axis}
+        placed = placed.update(spec=PartitionSpec(*map(split.get, result)))
+
+    def build(arrays: Arrays, backend: Any, activation: Any) -> Array:
+        def read(view: View, labels: Sequence[Any]) -> Array:
+            x = view.read(arrays, list(zip(labels)), labels)
+            if view is weight and terms.scales:
+                return (x * terms.folded(arrays, list(zip(labels)))[0]).astype(terms.dtype)
+            return x
+
+        axes = list(zip(order))
+        y = dot_as_gemm(
+            read(lhs, left),
+            read(rhs, right),
+            permutation=[result.index(label) for label in order],
+            bias=terms.folded(arrays, axes)[1],
+            residual=terms.residual and terms.residual.read(arrays, axes),
+            activation=activation,
+            backend=backend,
+            dimension_numbers=numbers,
+            precision=params["precision"],
+            preferred_element_type=terms.dtype,
+            out_sharding=placed,
+        )
+        return root.write(y, axes)
+
+    flops = flops_of(product.node.eqn)
+    return Match(
+        op="gemm",
+        extras=terms.names(epilogue),
+        root=root,
+        operands=[lhs, rhs, *terms.operands],
+        build=epilogue.around(build),
+        dtype=terms.dtype,
+        first=product.node,
+        flops=flops,
+        flops_per_example=flops // count([size_of(batch)]),
+    )
+
+
+class _Stored(NamedTuple):
+    """An operand of a convolution, with its axes in the order that memory has them."""
+
+    view: View
+    axes: list[Labels]
+    spec: tuple[int, ...]
+
+    @classmethod
+    def of(cls, node: Node, spec: Sequence[int]) -> _Stored:
+        whole = fresh_axes(node)
+        view = View(node, sum(whole, ()))
+        places = {label: index for index, label in enumerate(view.labels)}
+        # Axes of size 1, and those that were broadcast, stay where they are.
+        slots = [index for index, axis in enumerate(whole) if axis and atoms(axis)[0] in places]
+        moved = dict(zip(slots, sorted(slots, key=lambda i: places[atoms(whole[i])[0]]), strict=True))
+        order = [moved.get(index, index) for index in range(len(whole))]
+        return cls(view, [whole[index] for index in order], tuple(map(order.index, spec)))
+
+    def read(self, arrays: Arrays) -> Array:
+        return self.view.read(arrays, self.axes, sum(self.axes, ()))
+
+
+def conv(anchor: Node, freezing: bool) -> Iterator[Match]:
+    _require_kernel(conv_refusal(*(x.aval for x in anchor.inputs), **anchor.params))
+    for epilogue in epilogues(anchor):
+        if epilogue.anchor.axes and (match := _conv(epilogue, freezing)):
+            yield match
+
+
+def _conv(epilogue: Epilogue, freezing: bool) -> Match | None:
+    root, node, axes = epilogue.root, epilogue.anchor.node, epilogue.anchor.axes
+    assert axes is not None
+    params, numbers = node.params, node.params["dimension_numbers"]
+    x, w = map(_Stored.of, node.inputs, numbers)
+    features = axes[numbers.out_spec[1]]
+    if (terms := _terms(epilogue, features, (x.view, w.view))) is None:
+        return None
+    # A scale costs a pass over the weights, unless they are frozen, and saves one over the result.
+    fixed = freezing and all(view.node.fixed for view in (w.view, *terms.scales))
+    if terms.scales and not fixed and count(node.inputs[1].shape) > count(node.shape):
+        return None
+
+    def build(arrays: Arrays, backend: Any, activation: Any) -> Array:
+        weights, (scale, bias) = w.read(arrays), terms.folded(arrays, [features], features)
+        if scale is not None:
+            weights *= jnp.expand_dims(scale, [i for i in range(weights.ndim) if i != w.spec[0]])
+        changed = {
+            "dimension_numbers": numbers._replace(lhs_spec=x.spec, rhs_spec=w.spec),
+            "preferred_element_type": None,
+        }
+        y = conv_on_kernels(
+            x.read(arrays).astype(terms.dtype),
+            weights.astype(terms.dtype),
+            bias=None if bias is None else bias.astype(terms.dtype),
+            residual=terms.residual and terms.residual.read(arrays, axes).astype(terms.dtype),
+            activation=activation,
+            backend=backend,
+            **params | changed,
+        )
+        return root.write(y, axes)
+
+    flops = flops_of(node.eqn)
+    return Match(
+        op="conv_transpose" if max(params["lhs_dilation"], default=1) > 1 else "conv",
+        extras=terms.names(epilogue),
+        root=root,
+        operands=[x.view, w.view, *terms.operands],
+        build=epilogue.around(build),
+        dtype=terms.dtype,
+        first=node,
+        flops=flops,
+        flops_per_example=flops,
+    )

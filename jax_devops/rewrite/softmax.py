@@ -1,0 +1,128 @@
+"""softmax, alone or within attention."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from jax_devops.ops.softmax import softmax as softmax_op
+from jax_devops.rewrite import jaxprs
+from jax_devops.rewrite.graph import Graph, Node, count
+from jax_devops.rewrite.match import Match, common_dtype
+from jax_devops.rewrite.views import Arrays, Labels, View, atoms, size_of
+
+
+class Softmax(NamedTuple):
+    x: View
+    along: Labels
+    first: Node  # The first value that only it needs.
+
+    def is_along(self, labels: Labels) -> bool:
+        return set(atoms(self.along)) == set(atoms(labels))
+
+
+def _shifted(view: View) -> Softmax | None:
+    """`exp(x - max(x))`. The shift cancels, so it may or may not have a derivative."""
+    if view.op != "exp" or (difference := view.args[0]).op != "sub":
+        return None
+    x, peak = difference.args
+    peak = peak.args[0] if peak.op == "stop_gradient" else peak
+    if peak.op != "reduce_max":
+        return None
+    inner = peak.args[0].args[0] if peak.args[0].op == "stop_gradient" else peak.args[0]
+    along = x.spanned_by(inner, peak.summed)
+    return Softmax(x, along, view.source.node) if along else None
+
+
+def _spelled_out(view: View) -> Softmax | None:
+    if view.op != "div" or (total := view.args[1]).op != "reduce_sum":
+        return None
+    outer, inner = _shifted(view.args[0]), _shifted(total.args[0])
+    if outer and inner and inner.is_along(total.summed):
+        along = outer.x.spanned_by(inner.x, total.summed)
+        return outer if along and outer.is_along(along) else None
+    return None
+
+
+def _other_factor(view: View, y: Node, labels: Labels) -> View | None:
+    """The `t` of `y * t`."""
+    for a, b in (view.args, view.args[::-1]) if view.op == "mul" else ():
+        if a.is_same(View(y, labels)):
+            return b
+    return None
+
+
+def _has_true_derivative(node: Node, found: Softmax) -> bool:
+    """Whether the custom rule gives `y * (t - sum(y * t))`, with the same softmax for `y`."""
+    eqn, x = node.eqn, node.inputs[-1].aval
+    assert eqn is not None
+
+    def call(x: Array) -> Array:
+        return eqn.primitive.bind(x, **eqn.primitive.get_bind_params(eqn.params))[0]
+
+    with eqn.ctx.manager:
+        rule = jax.make_jaxpr(lambda x, t: jax.jvp(call, [x], [t]))(x, x)
+    graph = Graph(jaxprs.without_jits(rule))
+    (x_node, t), (y, tangent), labels = graph.inputs, graph.outputs, found.x.labels
+    again = _spelled_out(View(y, labels)) or _in_body(View(y, labels))
+    if not (again and again.x.is_same(View(x_node, labels)) and again.is_along(found.along)):
+        return False
+    centered = _other_factor(View(tangent, labels), y, labels)
+    if centered is None or centered.op != "sub" or (total := centered.args[1]).op != "reduce_sum":
+        return False
+    term = total.args[0]
+    inner = _other_factor(term, y, term.labels)
+    if inner is None or not (inner.is_same(View(t, term.labels))):
+        return False
+    along = centered.args[0].spanned_by(inner, total.summed)
+    return centered.args[0].is_same(View(t, labels)) and bool(along and found.is_along(along))
+
+
+def _in_body(view: View) -> Softmax | None:
+    """A call with a custom derivative, as newer JAX's softmax is."""
+    source = view.source
+    node = source.node
+    if node.op != "custom_jvp_call" or len(node.inputs) != 1 or node.eqn is None:
+        return None
+    body = Graph.of_body(node.eqn, node.inputs)
+    found = _spelled_out(View(body.outputs[0], source.labels))
+    if found and found.x.is_same(View(body.inputs[0], source.labels)):
+        same_type = node.inputs[0].aval == node.aval
+        return Softmax(View(node.inputs[0], source.labels), found.along, node) if same_type else None
+    return None
+
+
+def find_softmax(view: View) -> Softmax | None:
+    if found := _in_body(view):
+        node = view.source.node
+        return found if _has_true_derivative(node, found._replace(x=view.source)) else None
+    return _spelled_out(view)
+
+
+def softmax(anchor: Node, _freezing: bool) -> Iterator[Match]:
+    root = View.of(anchor)
+    if (found := find_softmax(root)) is None:
+        return
+    x, order = found.x, root.labels
+    dtype, along = common_dtype(root, x), atoms(found.along)
+    start = order.index(next(label for label in order if label in along))
+    after = [label for label in order[start:] if label not in along]
+    groups = [*zip(order[:start]), along, *zip(after)]
+
+    def build(arrays: Arrays, backend: Any) -> Array:
+        y = softmax_op(x.read(arrays, groups).astype(dtype), axis=start, backend=backend)
+        return root.write(y, groups)
+
+    yield Match(
+        op="softmax",
+        root=root,
+        operands=[x],
+        build=build,
+        dtype=dtype,
+        first=found.first,
+        flops=5 * count(anchor.shape),
+        flops_per_example=5 * count([size_of(order[start:])]),
+    )
