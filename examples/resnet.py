@@ -1,6 +1,6 @@
-"""ResNet-18 for one channels-last image, on jax_devops or on plain JAX. `jax.vmap` batches it."""
+"""ResNet-18 for channels-last images, in plain JAX."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -8,12 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-import jax_devops as jd
-
 EPSILON = 1e-5
 Weights = dict[str, tuple[Any, ...]]
-# (weights, x, stride, residual, whether relu follows) -> y
-Layer = Callable[[tuple[Any, ...], Array, int, Array | None, bool], Array]
 
 
 def _blocks() -> Iterator[tuple[str, int]]:
@@ -61,90 +57,22 @@ def random_checkpoint(seed: int = 0) -> dict[str, np.ndarray]:
     return {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
 
 
-def fold_batch_norms(weights: Weights) -> Weights:
-    """Per layer `(w, bias)`, for `fused_logits` and `plain_logits`."""
-    folded = {"fc": weights["fc"]}
-    for name, _ in _layer_names():
-        w, scale, bias, mean, var = weights[name]
-        gain = scale / jnp.sqrt(var + EPSILON)
-        folded[name] = (w * gain, bias - mean * gain)
-    return folded
+def _conv_and_norm(layer: tuple[Array, ...], x: Array, stride: int = 1) -> Array:
+    w, scale, bias, mean, var = layer
+    padding = [(w.shape[0] // 2,) * 2] * 2
+    x = lax.conv_general_dilated(
+        x, w, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+    return (x - mean) / jnp.sqrt(var + EPSILON) * scale + bias
 
 
-def _max_pool(x: Array) -> Array:
-    return lax.reduce_window(x, -jnp.inf, lax.max, (3, 3, 1), (2, 2, 1), ((1, 1), (1, 1), (0, 0)))
-
-
-def _features(layer: Layer, weights: Weights, image: Array) -> Array:
-    x = _max_pool(layer(weights["conv1"], image, 2, None, True))
+def logits(weights: Weights, images: Array) -> Array:
+    x = jax.nn.relu(_conv_and_norm(weights["conv1"], images, 2))
+    padding = ((0, 0), (1, 1), (1, 1), (0, 0))
+    x = lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding)
     for block, stride in _blocks():
-        shortcut = (
-            layer(weights[f"{block}.downsample.0"], x, stride, None, False) if stride > 1 else x
-        )
-        x = layer(weights[f"{block}.conv1"], x, stride, None, True)
-        x = layer(weights[f"{block}.conv2"], x, 1, shortcut, True)
-    return x.mean((0, 1))
-
-
-def logits(weights: Weights, image: Array) -> Array:
-    """One of our ops for each of the checkpoint's layers."""
-
-    def layer(
-        params: tuple[Any, ...], x: Array, stride: int, residual: Array | None, relu: bool
-    ) -> Array:
-        w, *norm = params
-        x = jd.conv(x, w, stride=stride, padding=w.shape[0] // 2, layout="NHWC")
-        x = jd.batch_norm(x, *norm, epsilon=EPSILON, axis=-1)
-        x = x if residual is None else x + residual
-        return jd.relu(x) if relu else x
-
-    return jd.gemm(_features(layer, weights, image), *weights["fc"], trans_b=True)
-
-
-def fused_logits(folded: Weights, image: Array) -> Array:
-    """The fast way: the bias, the residual and relu all happen inside the convolution."""
-
-    def layer(
-        params: tuple[Any, ...], x: Array, stride: int, residual: Array | None, relu: bool
-    ) -> Array:
-        w, bias = params
-        return jd.conv(
-            x,
-            w,
-            bias,
-            stride=stride,
-            padding=w.shape[0] // 2,
-            layout="NHWC",
-            residual=residual,
-            activation="relu" if relu else None,
-        )
-
-    return jd.gemm(_features(layer, folded, image), *folded["fc"], trans_b=True)
-
-
-def plain_logits(weights: Weights, image: Array) -> Array:
-    """JAX's own ops, on weights that are folded or not."""
-
-    def layer(
-        params: tuple[Any, ...], x: Array, stride: int, residual: Array | None, relu: bool
-    ) -> Array:
-        w, *vectors = params
-        pads = [(w.shape[0] // 2,) * 2] * 2
-        x = lax.conv_general_dilated(
-            x[None],
-            w,
-            (stride, stride),
-            pads,
-            dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            precision="highest",
-        )[0]
-        if len(vectors) == 1:
-            x += vectors[0]
-        else:
-            scale, bias, mean, var = vectors
-            x = (x - mean) * (scale / jnp.sqrt(var + EPSILON)) + bias
-        x = x if residual is None else x + residual
-        return jax.nn.relu(x) if relu else x
-
+        shortcut = _conv_and_norm(weights[f"{block}.downsample.0"], x, stride) if stride > 1 else x
+        x = jax.nn.relu(_conv_and_norm(weights[f"{block}.conv1"], x, stride))
+        x = jax.nn.relu(_conv_and_norm(weights[f"{block}.conv2"], x) + shortcut)
     w, bias = weights["fc"]
-    return jnp.matmul(w, _features(layer, weights, image), precision="highest") + bias
+    return x.mean((1, 2)) @ w.T + bias
