@@ -1,77 +1,156 @@
-"""Whole networks from examples/, with random weights."""
+"""Suites that race `accelerate` and `freeze` against `jax.jit`, on whole models."""
 
+import dataclasses
 import functools
+import gc
 import importlib
-from collections.abc import Callable
-from typing import Any
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from benchmarks.report import Race, Section, of_races
+import jax_devops as jd
+from benchmarks import agreement
+from benchmarks.networks import MODELS, Model, Size
+from benchmarks.report import Race, Section, milliseconds, ratio
 from benchmarks.session import Session
-from examples import gpt2, resnet
-from jax_devops.cli.contenders import OURS, jitted
-from jax_devops.cli.output import progress
-from jax_devops.cli.timing import Contender
+from jax_devops.cli.contenders import OURS
+from jax_devops.cli.output import figure, progress
+from jax_devops.cli.timing import Contender, race
 
-_PROMPT, _CAPACITY = 128, 256
+T = TypeVar("T")
 
-
-def _torch(session: Session, model: str, *arguments: Any) -> list[Contender]:
-    if "torch" not in session.peers:
-        return []
-    return getattr(importlib.import_module("benchmarks.torch_models"), model)(*arguments)
+_PLAIN, _FROZEN, _TORCH = "XLA", "freeze", "PyTorch"
+_DEEPER = 10
 
 
-def _resnet18(session: Session, batch: int) -> list[Contender]:
-    folded = resnet.fold_batch_norms(resnet.from_checkpoint(resnet.random_checkpoint()))
-    images = np.random.default_rng(0).standard_normal((batch, 224, 224, 3), np.float32)
-    ours, plain = (
-        jitted(name, jax.vmap(logits, (None, 0)), folded, jax.device_put(images))
-        for name, logits in ((OURS, resnet.fused_logits), ("XLA", resnet.plain_logits))
+@dataclasses.dataclass(frozen=True)
+class _Measured:
+    name: str
+    seconds: dict[str, float]
+    first_call: dict[str, float]
+    memory: dict[str, float]
+    difference: float
+
+
+def _from_cold(work: Callable[[], T]) -> tuple[T, float]:
+    """The result and the time, with nothing traced or compiled before."""
+    jax.clear_caches()
+    gc.collect()
+    begin = time.perf_counter()
+    result = work()
+    return result, time.perf_counter() - begin
+
+
+def _measure(name: str, session: Session) -> _Measured:
+    model = MODELS[name](Size())
+    params, *args = jax.block_until_ready(model.arguments())
+    memory = {}
+
+    def first(contender: str) -> tuple[Contender, Any]:
+        if contender == _FROZEN:
+            start = functools.partial(jd.freeze(model.fn, params), *args)
+        else:
+            fn = jd.accelerate(model.fn) if contender == OURS else model.fn
+            compiled = jax.jit(fn).lower(params, *args).compile()  # It outlives JAX's caches.
+            sizes: Any = compiled.memory_analysis()
+            memory[contender] = sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+            start = functools.partial(compiled, params, *args)
+        return Contender(contender, start, jax.block_until_ready), jax.block_until_ready(start())
+
+    field, results, first_call = [], [], {}
+    for each in (_PLAIN, OURS) if model.training else (_PLAIN, OURS, _FROZEN):
+        (contender, result), first_call[each] = _from_cold(functools.partial(first, each))
+        field.append(contender)
+        results.append(result)
+    if name == "resnet-18" and "torch" in session.peers:
+        peers = importlib.import_module("benchmarks.torch_models").resnet18(params, *args)
+        field += peers
+        results += [peer.result() for peer in peers]
+    allowed = agreement.TRAINING if model.training else agreement.INFERENCE
+    difference = max(
+        agreement.check(f"{name}, {contender.name}", result, results[0], allowed)
+        for contender, result in zip(field[1:], results[1:], strict=True)
     )
-    return [ours, *_torch(session, "resnet18", folded, images), plain]
+    # A whole network needs more turns than one op.
+    return _Measured(name, race(field, 2 * session.seconds), first_call, memory, difference)
 
 
-def _gpt2_step(session: Session, count: int, position: int) -> list[Contender]:
-    weights = gpt2.from_checkpoint(gpt2.random_checkpoint())
-    rng = np.random.default_rng(0)
-    tokens = rng.integers(len(weights["wte.weight"]), size=count, dtype=np.int32)
-    stored = jax.tree.map(
-        lambda x: rng.standard_normal(x.shape, np.float32), gpt2.empty_cache(weights, _CAPACITY)
-    )
-    arguments = jax.device_put((tokens, np.int32(position)))
-
-    def stepper(name: str, ops: gpt2.Ops) -> Contender:
-        step = jax.jit(functools.partial(gpt2.step, ops), donate_argnums=1)
-        cache = jax.tree.map(jax.numpy.array, stored)
-
-        def start() -> jax.Array:
-            nonlocal cache
-            logits, cache = step(weights, cache, *arguments)
-            return logits
-
-        return Contender(name, start, jax.block_until_ready)
-
-    peers = _torch(session, "gpt2_step", weights, stored, tokens, position)
-    return [stepper(OURS, gpt2.OURS), *peers, stepper("XLA", gpt2.PLAIN)]
-
-
-_MODELS: dict[str, Callable[[Session], list[Contender]]] = {
-    "ResNet-18, batch 1": functools.partial(_resnet18, batch=1),
-    "ResNet-18, batch 8": functools.partial(_resnet18, batch=8),
-    f"distilgpt2, prefill of {_PROMPT}": functools.partial(_gpt2_step, count=_PROMPT, position=0),
-    f"distilgpt2, decoding after {_PROMPT}": functools.partial(
-        _gpt2_step, count=1, position=_PROMPT
-    ),
-}
+def _ratios(
+    figures: Sequence[dict[str, float]], over: str, under: str, worst: Callable[..., float]
+) -> list[str]:
+    """A column, which ends with its geometric mean and its worst."""
+    values = [row[over] / row[under] if {over, under} <= row.keys() else None for row in figures]
+    present = [value for value in values if value]
+    ends = [statistics.geometric_mean(present), worst(present)] if present else []
+    return [ratio(value) if value else "" for value in [*values, *ends]]
 
 
 def models(session: Session) -> Section | None:
-    """ResNet-18 and distilgpt2 against plain JAX and eager PyTorch"""
-    # A whole network needs more calls' worth of time than one op.
-    patient = Session(session.only, session.against, 5 * session.seconds)
-    names = progress(session.select(_MODELS))
-    races = [Race(name, patient.race(_MODELS[name](session))) for name in names]
-    return of_races("Whole models", races) if races else None
+    """accelerate and freeze against jax.jit, on ordinary models; --only takes their names"""
+    found = [_measure(name, session) for name in progress(session.select(MODELS))]
+    if not found:
+        return None
+    seconds, first_calls = [row.seconds for row in found], [row.first_call for row in found]
+    columns = {
+        "Model": [*(row.name for row in found), "**Geometric mean**", "**Worst**"],
+        "jit, ms": [milliseconds(row[_PLAIN]) for row in seconds],
+        "accelerate": _ratios(seconds, _PLAIN, OURS, min),
+        "freeze": _ratios(seconds, _PLAIN, _FROZEN, min),
+        _TORCH: _ratios(seconds, _PLAIN, _TORCH, min)[:-2],
+        "first call, s": [figure(row[_PLAIN]) for row in first_calls],
+        "first, accelerate": _ratios(first_calls, OURS, _PLAIN, max),
+        "first, freeze": _ratios(first_calls, _FROZEN, _PLAIN, max),
+        "memory, MB": [figure(row.memory[_PLAIN] / 1e6) for row in found],
+        "memory, accelerate": _ratios([row.memory for row in found], OURS, _PLAIN, max),
+        "difference": [f"{row.difference:.0e}" for row in found],
+    }
+    padded = (
+        [title, *cells, "", ""][: len(found) + 3] for title, cells in columns.items() if cells
+    )
+    note = (
+        "Speed-ups over `jax.jit`; then its first call and its memory, each followed by ours as a "
+        "multiple. A first call includes tracing, compiling and `freeze` itself. Memory is XLA's "
+        "count of temporaries and results."
+    )
+    races = [
+        Race(row.name, {k: v for k, v in row.seconds.items() if k != _FROZEN}) for row in found
+    ]
+    return Section("Whole models", list(zip(*padded, strict=True)), note, races)
+
+
+def _tracing(model: Model) -> tuple[float, float]:
+    """The time to trace the model, plain and accelerated."""
+    types = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(np.shape(x), x.dtype), (model.params, *model.args)
+    )
+    plain, ours = (
+        _from_cold(functools.partial(jax.jit(fn).trace, *types))[1]
+        for fn in (model.fn, jd.accelerate(model.fn))
+    )
+    return plain, ours
+
+
+def rewriting(session: Session) -> Section | None:
+    """how the time of accelerate's rewriting grows with ten times the layers"""
+    rows = []
+    # The example's ResNet has its checkpoint's depth.
+    for name in progress(session.select(name for name in MODELS if name != "resnet-18")):
+        model = MODELS[name](Size())
+        plain, ours = map(min, *(_tracing(model) for _ in range(2)))
+        deep_plain, deep_ours = _tracing(MODELS[name](Size(depth=_DEEPER)))
+        shallow, deep = (plain, ours - plain), (deep_plain, deep_ours - deep_plain)
+        rows.append([name, *map(milliseconds, [*shallow, *deep]), ratio(deep[1] / shallow[1])])
+    heading = [
+        "Time in ms",
+        "tracing",
+        "rewriting",
+        "tracing, deeper",
+        "rewriting, deeper",
+        "growth",
+    ]
+    note = f"A deeper model has {_DEEPER} times the layers. Under `scan` its program is no longer."
+    return Section("Rewriting", [heading, *rows], note) if rows else None

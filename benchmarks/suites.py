@@ -18,6 +18,7 @@ SUITES: dict[str, Callable[[Session], report.Section | None]] = {
     "others": comparisons.other_ops,
     "untuned": comparisons.other_shapes,
     "models": models.models,
+    "rewriting": models.rewriting,
     "conv-backward": comparisons.conv_backward,
     "attention-backward": comparisons.attention_backward,
     "layers-backward": comparisons.layers_backward,

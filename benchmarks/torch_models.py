@@ -1,14 +1,14 @@
-"""The networks of examples/ in eager PyTorch, from the same weights."""
+"""ResNet-18 in eager PyTorch, from the same weights."""
 
 import functools
 from typing import Any
 
+import jax
 import numpy as np
-import torch
 import torch.nn.functional as F
 
 from benchmarks.torch_peer import contender, tensor
-from examples import gpt2, resnet
+from examples import resnet
 from jax_devops.cli.timing import Contender
 
 
@@ -25,8 +25,13 @@ def _resnet_logits(weights: dict[str, Any], x: Any) -> Any:
     return F.linear(x.mean((2, 3)), *weights["fc"])
 
 
-def resnet18(folded: resnet.Weights, images: np.ndarray) -> list[Contender]:
-    """In both layouts, with the batch norms folded as they are for us."""
+def resnet18(unfolded: resnet.Weights, images: Any) -> list[Contender]:
+    """In both layouts, with the batch norms folded into the weights."""
+    unfolded, images = jax.device_get((unfolded, images))
+    folded = {"fc": unfolded.pop("fc")}
+    for name, (w, scale, bias, mean, var) in unfolded.items():
+        gain = scale / np.sqrt(var + resnet.EPSILON)
+        folded[name] = (w * gain, bias - mean * gain)
 
     def convert(x: Any, channels_last: bool) -> Any:
         return tensor(x.transpose(3, 2, 0, 1), channels_last) if x.ndim == 4 else tensor(x)
@@ -37,36 +42,3 @@ def resnet18(folded: resnet.Weights, images: np.ndarray) -> list[Contender]:
         return contender(functools.partial(_resnet_logits, weights, batch))
 
     return [in_layout(False), in_layout(True)]
-
-
-def _gpt2_step(weights: dict[str, Any], cache: list[Any], tokens: Any, position: int) -> Any:
-    def linear(name: str, x: Any) -> Any:
-        return torch.addmm(weights[f"{name}.bias"], x, weights[f"{name}.weight"])
-
-    def norm(name: str, x: Any) -> Any:
-        scale, bias = weights[f"{name}.weight"], weights[f"{name}.bias"]
-        return F.layer_norm(x, scale.shape, scale, bias, gpt2.EPSILON)
-
-    count, end = len(tokens), position + len(tokens)
-    x = weights["wte.weight"][tokens] + weights["wpe.weight"][position:end]
-    for layer, (keys, values) in enumerate(cache):
-        block = f"h.{layer}"
-        qkv = linear(f"{block}.attn.c_attn", norm(f"{block}.ln_1", x))
-        q, k, v = qkv.view(count, 3, -1, gpt2.HEAD_DIM).permute(1, 2, 0, 3)
-        keys[:, position:end], values[:, position:end] = k, v
-        # Either a whole prompt, or one token that sees all before it.
-        mixed = F.scaled_dot_product_attention(
-            q[None], keys[None, :, :end], values[None, :, :end], is_causal=count > 1
-        )
-        x += linear(f"{block}.attn.c_proj", mixed[0].transpose(0, 1).reshape(count, -1))
-        hidden = linear(f"{block}.mlp.c_fc", norm(f"{block}.ln_2", x))
-        x += linear(f"{block}.mlp.c_proj", F.gelu(hidden, approximate="tanh"))
-    return F.linear(norm("ln_f", x[-1]), weights["wte.weight"])
-
-
-def gpt2_step(
-    weights: gpt2.Weights, cache: gpt2.Cache, tokens: np.ndarray, position: int
-) -> list[Contender]:
-    tensors = {name: tensor(x) for name, x in weights.items()}
-    layers = [(tensor(keys), tensor(values)) for keys, values in cache]
-    return [contender(functools.partial(_gpt2_step, tensors, layers, tensor(tokens), position))]
