@@ -53,7 +53,7 @@ $(ROCM)/installed: $(VENV)/ready $(BUILD_INPUTS)
 # AMD's own JAX plugin, on an emulated gfx942.
 rocm: $(ROCM)/installed
 	@JAX_DEVOPS_BUILD_DIR=$(CURDIR)/$(ROCM)/cmake $(VENV)/bin/python -m tests.rocm \
-	    $(ROCM)/venv/bin/python $(or $(ARGS),examples/classify.py $(PHOTOS))
+	    $(ROCM)/venv/bin/python $(or $(ARGS),examples/classify.py --backend hip $(PHOTOS))
 
 test: setup
 	$(PYTEST) $(ARGS)

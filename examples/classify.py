@@ -1,4 +1,4 @@
-"""Names what photos show, with a pretrained ResNet-18 on jax_devops's kernels."""
+"""Names what photos show, with a pretrained ResNet-18 in plain JAX and `jd.freeze`."""
 
 import argparse
 import json
@@ -11,7 +11,6 @@ import numpy as np
 import photos
 import resnet
 import timing
-from jax import Array
 from safetensors.numpy import load_file
 
 import jax_devops as jd
@@ -20,16 +19,6 @@ import jax_devops as jd
 def read_labels(path: str) -> list[str]:
     names = json.loads(Path(path).read_text())["id2label"]
     return [names[str(index)] for index in range(1000)]
-
-
-def ours(weights: resnet.Weights, image: Array) -> tuple[Array, Array]:
-    logits = resnet.logits(weights, image)
-    return logits, jd.softmax(logits)
-
-
-def plain(weights: resnet.Weights, image: Array) -> tuple[Array, Array]:
-    logits = resnet.plain_logits(weights, image)
-    return logits, jax.nn.softmax(logits)
 
 
 def main() -> None:
@@ -45,6 +34,7 @@ def main() -> None:
         default="microsoft/resnet-50",
         help="hub repository or folder whose config.json has id2label",
     )
+    parser.add_argument("--backend", choices=jd.backends(), help="default: the device's own")
     args = parser.parse_args()
 
     paths = args.photos or [photos.cat()]
@@ -55,16 +45,18 @@ def main() -> None:
     labels = hub.load(args.labels, "config.json", read_labels)
 
     try:
-        (logits, shares), our_ms = timing.timed(jax.vmap(ours, (None, 0)), weights, images)
+        run = jd.freeze(resnet.logits, weights, backend=args.backend)  # The one line.
+        logits, our_ms = timing.timed(run, images)
     except jd.BackendError as error:
         raise SystemExit(str(error)) from None
-    (expected, _), plain_ms = timing.timed(jax.vmap(plain, (None, 0)), weights, images)
+    with jax.default_matmul_precision("highest"):  # A GPU would round to 19 bits.
+        expected, plain_ms = timing.timed(jax.jit(resnet.logits), weights, images)
 
-    for path, row in zip(paths, np.asarray(shares), strict=True):
+    for path, row in zip(paths, np.asarray(jax.nn.softmax(logits)), strict=True):
         print(Path(path).name)
         for index in np.argsort(-row)[:5]:
             print(f"  {row[index]:6.1%}  {labels[index]}")
-    print(timing.describe_backend())
+    print(timing.describe_backend(args.backend))
     print(f"jax_devops {our_ms:.1f} ms, plain JAX {plain_ms:.1f} ms")
     print(f"largest difference in logits: {float(jnp.abs(logits - expected).max()):.1e}")
 

@@ -31,6 +31,25 @@ class Config(NamedTuple):
         return self.hidden_size // self.num_attention_heads
 
 
+# What `step` assumes of the fields that `Config` lacks.
+FIXED = {
+    "model_type": "llama",
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "rope_scaling": None,
+    "rope_parameters": None,
+    "rope_interleaved": False,
+}
+
+
+def from_config(fields: Mapping[str, Any]) -> Config:
+    for name, value in FIXED.items():
+        if fields.get(name, value) != value:
+            raise ValueError(f"{name} must be {value!r}, got {fields[name]!r}")
+    return Config(*(fields[name] for name in Config._fields))
+
+
 def shapes(config: Config) -> Weights:
     """The shape of each weight. Those of the layers have an axis of layers in front."""
     width, hidden = config.hidden_size, config.intermediate_size

@@ -8,13 +8,16 @@ import jax
 
 from jax_devops.backend.choice import choose
 
+# An emulator takes this long, and then compiling hardly counts.
+SLOW_SECONDS = 20
 
-def describe_backend() -> str:
+
+def describe_backend(named: str | None = None) -> str:
     platform = jax.devices()[0].client.platform_version.lower()
     name = jax.default_backend()
     if name == "gpu":
         name = "rocm" if "rocm" in platform else "cuda"
-    backend = choose("example", None).on(name)
+    backend = choose("example", named).on(name)
     facts = "".join(
         f"; {key}: {value}" for key, value in backend.facts().items() if key != "supported"
     )
@@ -22,11 +25,10 @@ def describe_backend() -> str:
 
 
 def timed(function: Callable[..., Any], *args: Any, seconds: float = 0.5) -> tuple[Any, float]:
-    """The result and the least time in ms, compiling aside, of the calls that fit in `seconds`."""
-    compiled = jax.jit(function).lower(*args).compile()
+    """The result, and the least time in ms of the calls that fit in `seconds` after the first."""
     times: list[float] = []
-    while sum(times) < seconds:
+    while not times or (sum(times[1:]) < seconds and times[0] < SLOW_SECONDS):
         start = time.perf_counter()
-        result = jax.block_until_ready(compiled(*args))
+        result = jax.block_until_ready(function(*args))
         times.append(time.perf_counter() - start)
     return result, 1e3 * min(times)

@@ -1,10 +1,11 @@
 """Trains a small Flax network on scikit-learn's digits, data-parallel over all devices.
 
-It is trained twice from the same weights: on jax_devops's kernels, and on JAX's own ops. To try
+It is trained twice from the same weights: with `jd.accelerate`, and without. To try
 several devices on one CPU, set JAX_NUM_CPU_DEVICES.
 """
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -23,22 +24,17 @@ HELD_OUT = 360
 
 
 class Network(nn.Module):
-    ours: bool
-
     @nn.compact
     def __call__(self, images: Array) -> Array:
-        # These two arguments are all that differs from a plain Flax model.
-        conv = jd.nn.conv_general_dilated if self.ours else None
-        attention: Any = jd.nn.flax_attention if self.ours else nn.dot_product_attention
-        x = nn.gelu(nn.Conv(16, (3, 3), conv_general_dilated=conv)(images))
-        x = nn.gelu(nn.Conv(32, (3, 3), strides=2, conv_general_dilated=conv)(x))
+        x = nn.gelu(nn.Conv(16, (3, 3))(images))
+        x = nn.gelu(nn.Conv(32, (3, 3), strides=2)(x))
         x = x.reshape(len(x), -1, 32)
-        x += nn.MultiHeadAttention(num_heads=2, attention_fn=attention)(nn.LayerNorm()(x))
+        x += nn.MultiHeadAttention(num_heads=2)(nn.LayerNorm()(x))
         return nn.Dense(10)(x.reshape(len(x), -1))
 
 
 def train(
-    network: Network, images: np.ndarray, labels: np.ndarray, steps: int
+    apply: Callable[..., Any], images: np.ndarray, labels: np.ndarray, steps: int
 ) -> tuple[list[float], float]:
     """The loss at each step, and the accuracy on held-out digits."""
     mesh = Mesh(jax.devices(), ("data",))
@@ -52,15 +48,13 @@ def train(
     @jax.jit
     def update(params: Any, state: Any, x: Array, y: Array) -> tuple[Any, Any, Array]:
         def loss(params: Any) -> Array:
-            return optax.softmax_cross_entropy_with_integer_labels(
-                network.apply(params, x), y
-            ).mean()
+            return optax.softmax_cross_entropy_with_integer_labels(apply(params, x), y).mean()
 
         value, gradients = jax.value_and_grad(loss)(params)
         changes, state = optimizer.update(gradients, state)
         return optax.apply_updates(params, changes), state, value
 
-    params = jax.jit(network.init)(jax.random.key(0), images[:1])
+    params = jax.jit(Network().init)(jax.random.key(0), images[:1])
     params, state = jax.device_put((params, optimizer.init(params)), replicated)
     rng, losses = np.random.default_rng(0), []
     for _ in range(steps):
@@ -69,7 +63,7 @@ def train(
             params, state, *jax.device_put((images[chosen], labels[chosen]), by_example)
         )
         losses.append(float(loss))
-    guesses = np.argmax(jax.jit(network.apply)(params, images[:HELD_OUT]), -1)
+    guesses = np.argmax(jax.jit(apply)(params, images[:HELD_OUT]), -1)
     return losses, float(np.mean(guesses == labels[:HELD_OUT]))
 
 
@@ -83,9 +77,10 @@ def main() -> None:
     digits = load_digits()
     order = np.random.default_rng(0).permutation(len(digits.target))
     images, labels = (digits.images[order, ..., None] / 16).astype(np.float32), digits.target[order]
+    apply = jd.accelerate(Network().apply)  # The one line.
     with jax.default_matmul_precision("highest"):
-        ours, accuracy = train(Network(ours=True), images, labels, steps)
-        plain, plain_accuracy = train(Network(ours=False), images, labels, steps)
+        ours, accuracy = train(apply, images, labels, steps)
+        plain, plain_accuracy = train(Network().apply, images, labels, steps)
 
     print(f"{timing.describe_backend()}; devices: {jax.device_count()}")
     print("step  jax_devops  plain JAX")

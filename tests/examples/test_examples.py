@@ -1,15 +1,15 @@
 """The examples, run as a user runs them. Those on pretrained models need a download."""
 
-import functools
 import json
 import re
 
 import jax
-import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from examples import gpt2, photos, resnet
+import jax_devops as jd
+from benchmarks.networks import MODELS, Size
+from examples import llama, photos, resnet
 from jax_devops.core.compare import mismatch
 from tests.process import python
 
@@ -18,11 +18,15 @@ def number_after(label, text):
     return float(re.search(rf"{label}: ([-+.\de]+)", text)[1])
 
 
-def test_classify_from_a_folder(tmp_path):
+@pytest.fixture
+def folders(tmp_path):
     save_file(resnet.random_checkpoint(), tmp_path / "model.safetensors")
     labels = {"id2label": {index: f"class {index}" for index in range(1000)}}
     (tmp_path / "config.json").write_text(json.dumps(labels))
-    folders = ["--model", tmp_path, "--labels", tmp_path]
+    return ["--model", tmp_path, "--labels", tmp_path]
+
+
+def test_classify_from_a_folder(folders):
     out = python(
         "examples/classify.py", photos.cat(), photos.cat(), *folders, JAX_PLATFORMS="cpu"
     ).stdout
@@ -41,25 +45,26 @@ def test_a_model_that_cannot_be_had_gets_one_line(tmp_path):
     assert re.fullmatch(r"cannot read .*model.safetensors: .+\n", message)
 
 
-def test_the_fused_resnet_is_the_same_network():
-    weights, image = (
-        resnet.from_checkpoint(resnet.random_checkpoint()),
-        photos.load(photos.cat())[:96, :96],
-    )
-    fused = jax.jit(lambda weights: resnet.fused_logits(resnet.fold_batch_norms(weights), image))(
-        weights
-    )
-    assert not mismatch(fused, jax.jit(resnet.plain_logits)(weights, image))
+def test_an_unavailable_back_end_gets_one_line(folders):
+    arguments = "examples/classify.py", "--backend", "hip", *folders
+    assert re.fullmatch(r".*hip.*\n", python(*arguments, status=1, JAX_PLATFORMS="cpu").stderr)
 
 
 def test_the_key_value_cache_changes_no_logit():
-    weights = gpt2.from_checkpoint(gpt2.random_checkpoint(layers=2, width=128, vocabulary=99))
-    tokens, cache = np.arange(9) * 7, gpt2.empty_cache(weights, 16)
-    expected, _ = jax.jit(functools.partial(gpt2.step, gpt2.PLAIN))(weights, cache, tokens, 0)
-    ours = jax.jit(functools.partial(gpt2.step, gpt2.OURS))
-    for start, stop in ((0, 7), (7, 8), (8, 9)):
-        logits, cache = ours(weights, cache, tokens[start:stop], start)
+    model = MODELS["llama-prefill"](Size(tiny=True))
+    weights, cache, tokens, _ = model.arguments()
+    expected, _ = jax.jit(model.fn)(weights, cache, tokens, 0)
+    run = jd.freeze(model.fn, weights)
+    for start, stop in ((0, 10), (10, 11), (11, 12)):
+        logits, cache = run(cache, tokens[:, start:stop], start)
     assert not mismatch(logits, expected)
+
+
+def test_a_decoder_that_differs_from_llama_is_refused():
+    fields = llama.Config()._asdict()
+    assert llama.from_config(fields | {"rope_scaling": None}) == llama.Config()
+    with pytest.raises(ValueError, match="rope_scaling must be None"):
+        llama.from_config(fields | {"rope_scaling": {"factor": 8}})
 
 
 def test_train_follows_plain_jax_on_four_devices():
@@ -77,7 +82,8 @@ def test_train_follows_plain_jax_on_four_devices():
 )
 def test_classify_names_the_cat(device, backend):
     emulate = ["-m", "tests.emulate", device] if device else []
-    out = python(*emulate, "examples/classify.py", JAX_PLATFORMS="cpu").stdout
+    named = ["--backend", backend] if device else []
+    out = python(*emulate, "examples/classify.py", *named, JAX_PLATFORMS="cpu").stdout
     assert out.splitlines()[1].endswith("Egyptian cat")
     assert f"back end: {backend}" in out
     assert number_after("difference in logits", out) < 1e-4
@@ -85,6 +91,6 @@ def test_classify_names_the_cat(device, backend):
 
 @pytest.mark.ci
 def test_generate_writes_what_plain_jax_writes():
-    out = python("examples/generate.py", "The capital of France is", "--tokens", 16).stdout
-    assert re.match(r"The capital of France is( \S+){5}", out)
+    out = python("examples/generate.py", "What is the capital of France?", "--tokens", 24).stdout
+    assert out.startswith("The capital of France is Paris.")
     assert "tokens equal plain JAX's: True" in out
