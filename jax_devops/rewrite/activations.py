@@ -88,7 +88,9 @@ class _Expansion:
             return _times(self(args[0]), -1)
         if op == "div":
             return _product(self(args[0]), self._reciprocal(args[1]))
-        if (power := exponent(view)) in (2, 3):
+        if view.exponent == -1:
+            return self._reciprocal(args[0])
+        if (power := view.exponent) in (2, 3):
             return functools.reduce(_product, [self(args[0])] * int(power))
         if op in _FUNCTIONS:
             gate, offset, factor, inner = _FUNCTIONS[op]
@@ -108,15 +110,6 @@ class _Expansion:
             raise _NoActivation
         self.gate = name, u
         return 0, 1
-
-
-def exponent(view: View) -> float | None:
-    """The constant power that the first operand is raised to."""
-    if view.op == "integer_pow":
-        return view.params["y"]
-    if view.op == "pow":
-        return view.args[1].scalar
-    return {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}.get(view.op or "")
 
 
 def _smooth(view: View, node: Node) -> tuple[str, View] | None:

@@ -14,13 +14,13 @@ from jax import Array, lax
 from jax_devops.backend.choice import choose
 from jax_devops.core.checks import Real
 from jax_devops.core.dtypes import compute_dtype, widen
-from jax_devops.nn._dot import dot_refusal
 from jax_devops.ops.attention_ops import attention_op
 from jax_devops.ops.attention_plain import OPTIONAL, Form
 from jax_devops.rewrite.counts import flops_of
 from jax_devops.rewrite.graph import Node, count
 from jax_devops.rewrite.masks import Bound, Condition, Mask, all_hold, conditions, switch
 from jax_devops.rewrite.match import Match, Miss, common_dtype
+from jax_devops.rewrite.products import dot_precision
 from jax_devops.rewrite.softmax import find_softmax
 from jax_devops.rewrite.views import Arrays, Labels, View, atoms, size_of
 
@@ -114,7 +114,9 @@ class _Attention:
     def __init__(self, root: View, p: View, v: View, scores: _Scores, dtype: Any) -> None:
         product, self.root, self.v = scores.product, root, v
         steps = [(_as_fill(step, dtype), step) for step in scores.steps]
-        q, k = product.args if set(root.summed) & set(product.args[1].labels) else product.args[::-1]
+        q, k = (
+            product.args if set(root.summed) & set(product.args[1].labels) else product.args[::-1]
+        )
         (self.q, q_scale), (self.k, k_scale) = map(_without_scale, (q, k))
         self.scale, self.cap = scores.scale * q_scale * k_scale, scores.cap
         self.keys, self.features = root.summed, product.summed
@@ -126,7 +128,9 @@ class _Attention:
         self.rows = _row_labels(product, queries, [x for fill in fills for x in fill.conditions])
         # A finite bias leaves a row that it hides as it was, which no mask does.
         lone = len(steps) == 1 and not self._mask(fills).may_hide_a_row
-        self.steps = [fill if fill and (lone or fill.value == -np.inf) else step for fill, step in steps]
+        self.steps = [
+            fill if fill and (lone or fill.value == -np.inf) else step for fill, step in steps
+        ]
         self.fills = [step for step in self.steps if isinstance(step, _Fill)]
         self.biases = [step for step in self.steps if isinstance(step, _Bias)]
         self.mask = self._mask(self.fills)
@@ -139,7 +143,9 @@ class _Attention:
         order = dict.fromkeys(x for x in (*self.q.labels, *root.labels) if x not in core)
         self.batch = [(label,) for label in order]
         # The larger operands are read where they lie.
-        lead, axis = max((self.k, self.keys), (self.q, self.rows), key=lambda x: count(x[0].node.shape))
+        lead, axis = max(
+            (self.k, self.keys), (self.q, self.rows), key=lambda x: count(x[0].node.shape)
+        )
         later = lead.labels[min(map(lead.labels.index, set(axis) & {*lead.labels}), default=0) :]
         self.split = next((i for i, label in enumerate(order) if label in later), len(order))
 
@@ -207,9 +213,14 @@ class _Attention:
 
         return lax.cond(hidden.any(), mend, lambda out, _: out, out, v)
 
-    def _unless_a_fill_counts(self, out: Array, q: Array, k: Array, v: Array, arrays: Arrays) -> Array:
+    def _unless_a_fill_counts(
+        self, out: Array, q: Array, k: Array, v: Array, arrays: Arrays
+    ) -> Array:
         """Biases may push all that a row sees as low as a fill. Plain JAX then takes over."""
-        shown, levels = self._shown(arrays), lax.stop_gradient(self._apply(self.steps, None, arrays))
+        shown, levels = (
+            self._shown(arrays),
+            lax.stop_gradient(self._apply(self.steps, None, arrays)),
+        )
         seen, filled = (jnp.where(side, levels, -jnp.inf).max(-1) for side in (shown, ~shown))
         margin = min(-fill.value for fill in self.fills) / 2
 
@@ -219,7 +230,9 @@ class _Attention:
             q, k, v = (jnp.moveaxis(widen(x), self.split, -2) for x in (q, k, v))
             scores = self.scale * jnp.matmul(q, k.mT, precision="highest")
             scores = self.cap * jnp.tanh(scores / self.cap) if self.cap else scores
-            p = jax.nn.softmax(self._apply(self.steps, scores, dict(zip(arrays, values, strict=True))))
+            p = jax.nn.softmax(
+                self._apply(self.steps, scores, dict(zip(arrays, values, strict=True)))
+            )
             y = jnp.moveaxis(jnp.matmul(p, v, precision="highest"), -2, self.split)
             return y.astype(out.dtype)
 
@@ -244,8 +257,7 @@ def attention(anchor: Node, _freezing: bool) -> Iterator[Match]:
             raise Miss("its scores are not just a product with scales, a cap, biases and masks")
         first = scores.product.source.node
         for node in (first, anchor):
-            if reason := dot_refusal(*(x.aval for x in node.inputs), **node.params):
-                raise Miss(f"our kernels lack {reason}")
+            dot_precision(node)
         found_here = _Attention(root, p, v, scores, found.x.node.dtype)
         if not all(_LEAST < x < _MOST for x in (found_here.scale, found_here.cap or 1)):
             raise Miss("its scale is out of range")

@@ -27,7 +27,9 @@ from jax_devops.rewrite.tracing import (
 
 # The rows that are printed, so that a report fits one screen.
 _MOST_ROWS = 32
-_FRAMEWORK = tuple(str(Path(path).parent) + os.sep for path in (jax.__file__, Path(__file__).parent))
+_FRAMEWORK = tuple(
+    str(Path(path).parent) + os.sep for path in (jax.__file__, Path(__file__).parent)
+)
 _LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
 
 

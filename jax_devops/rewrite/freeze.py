@@ -125,7 +125,9 @@ class Recipe:
         arrays, rest = Skeleton.split((args, kwargs), lambda _: True)
         args, kwargs = rest.fill([jax.ShapeDtypeStruct((), bool)] * len(arrays))
         call = Invocation(None, (self.params.fill(self._stand_ins), *args), kwargs)
-        program, result = trace("freeze", self.fn, [*self.weights, *arrays], Skeleton.split(call)[1])
+        program, result = trace(
+            "freeze", self.fn, [*self.weights, *arrays], Skeleton.split(call)[1]
+        )
         rewrite = Rewriter(available_choice("freeze", self.backend), freezing=True)
         return Traced(rewrite(program, len(self.weights)), result), rewrite
 

@@ -37,6 +37,8 @@ ON_SCALARS: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "log": np.log,
     "not": np.invert,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
     "eq": np.equal,
     "ne": np.not_equal,
     "gt": np.greater,
@@ -48,6 +50,7 @@ ON_SCALARS: dict[str, Callable[..., Any]] = {
 }
 # The scalars that leave the other operand as it is, on the left and on the right.
 _NEUTRAL = {"add": (0, 0), "sub": (None, 0), "mul": (1, 1), "div": (None, 1), "max": (-np.inf,) * 2}
+_NEUTRAL_BOOLS = {"and": (True, True), "or": (False, False)}
 
 
 def count(shape: Sequence[Any]) -> int:
@@ -119,7 +122,8 @@ def _alias(node: Node) -> int | None:
         return 0 if _widens(node.inputs[0].dtype, node.dtype) else None
     if node.op == "select_n" and scalars[0] is not None and scalars[0].dtype == np.bool_:
         return 1 + int(scalars[0])
-    for side, neutral in enumerate(_NEUTRAL.get(node.op or "", ())):
+    neutrals = _NEUTRAL_BOOLS if node.dtype == np.bool_ else _NEUTRAL
+    for side, neutral in enumerate(neutrals.get(node.op or "", ())):
         if neutral is not None and scalars[side] == neutral:
             return 1 - side if node.inputs[1 - side].dtype == node.dtype else None
     return None
@@ -133,7 +137,9 @@ def _deduce(node: Node) -> None:
     elif scalars and all(each is not None for each in scalars):
         node.scalar = evaluate(node, scalars)
     if node.op == "slice" and node.inputs[0].array is not None:
-        starts, limits, strides = map(node.params.get, ("start_indices", "limit_indices", "strides"))
+        starts, limits, strides = map(
+            node.params.get, ("start_indices", "limit_indices", "strides")
+        )
         if not any(map(jax.export.is_symbolic_dim, (*starts, *limits))):  # type: ignore[misc]
             ranges = map(slice, starts, limits, strides or [1] * len(node.shape))  # type: ignore[arg-type]
             node.array = np.asarray(node.inputs[0].array)[tuple(ranges)]
@@ -199,7 +205,11 @@ class Graph:
         fixed = not eqn.effects and all(x.fixed for x in inputs)
         results = [Node(var, position, eqn, fixed=fixed) for var in eqn.outvars]
         self._nodes.update(zip(eqn.outvars, results, strict=True))
-        if len(results) == 1 and not eqn.effects and all(0 not in x.shape for x in inputs + results):
+        if (
+            len(results) == 1
+            and not eqn.effects
+            and all(0 not in x.shape for x in inputs + results)
+        ):
             (node,) = results
             node.op, node.inputs = eqn.primitive.name, inputs
             _deduce(node)

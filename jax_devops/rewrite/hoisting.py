@@ -124,7 +124,9 @@ def _with_more_constants(eqn: JaxprEqn, bodies: Sequence[_Divided], *operands: A
         inputs = body.program.jaxpr.invars
         pairs = zip(inputs, operands[at:], strict=True)
         values += body.compute(body.hoisted, {var: x for var, x in pairs if var in body.operands})
-        more = [var if other is body else Var(var.aval) for other in bodies for var in other.hoisted]
+        more = [
+            var if other is body else Var(var.aval) for other in bodies for var in other.hoisted
+        ]
         rest = jaxprs.part(body.program, [*more, *inputs], body.program.jaxpr.outvars)
         new.append(jaxprs.like(old.body, rest))
     counts = {counter: eqn.params[counter] + len(values)} if counter else {}

@@ -10,7 +10,7 @@ from jax import Array
 
 from jax_devops.core.dtypes import compute_dtype
 from jax_devops.ops.norm import group_norm, layer_norm, rms_norm
-from jax_devops.rewrite.activations import Epilogue, epilogues, exponent
+from jax_devops.rewrite.activations import Epilogue, epilogues
 from jax_devops.rewrite.graph import Node, count
 from jax_devops.rewrite.match import Match, Miss, Step, common_dtype, fold, is_close, names_of
 from jax_devops.rewrite.views import Arrays, Labels, View, atoms, size_of
@@ -32,7 +32,7 @@ def _mean(view: View) -> _Mean | None:
 def _squared(view: View) -> View | None:
     if view.op == "mul" and view.args[0].is_same(view.args[1]):
         return view.args[0]
-    if exponent(view) != 2:
+    if view.exponent != 2:
         return None
     return view.args[0].args[0] if view.args[0].op == "abs" else view.args[0]
 
@@ -99,7 +99,9 @@ class _Layout(NamedTuple):
     layout: Any = None
 
 
-def _layout(order: Labels, along: frozenset[Any], features: set[Any], plain: bool) -> _Layout | None:
+def _layout(
+    order: Labels, along: frozenset[Any], features: set[Any], plain: bool
+) -> _Layout | None:
     """`features` are the labels of the scale and bias. Only a `plain` norm can be a layer's."""
     runs = [tuple(run) for _, run in itertools.groupby(order, along.__contains__)]
     outer, first, *rest = runs if runs[0][0] not in along else [(), *runs]
@@ -109,7 +111,11 @@ def _layout(order: Labels, along: frozenset[Any], features: set[Any], plain: boo
     if rest:
         channels = sum(rest, ())
         fits = len(rest) <= 2 and features <= set(channels)
-        return _Layout([outer, first, channels], channels, -1, size_of(rest[0]), "NWC") if fits else None
+        return (
+            _Layout([outer, first, channels], channels, -1, size_of(rest[0]), "NWC")
+            if fits
+            else None
+        )
     start = min([order.index(label) for label in features] + [len(outer)])
     stop = max([order.index(label) + 1 for label in features] + [len(outer)])
     axes = [order[:start], order[start:stop], order[stop:]]
@@ -118,7 +124,7 @@ def _layout(order: Labels, along: frozenset[Any], features: set[Any], plain: boo
 
 def _norm(epilogue: Epilogue, spread: _Spread, epsilon: float) -> Match | None:
     root, steps = epilogue.root, epilogue.steps
-    if exponent(epilogue.anchor) == 0.5:
+    if _power(epilogue.anchor)[1] == 0.5:
         if not steps or steps[0].op != "over":
             return None
         steps = [Step("mul", steps[0].operand), *steps[1:]]
@@ -149,7 +155,9 @@ def _norm(epilogue: Epilogue, spread: _Spread, epsilon: float) -> Match | None:
 
     def build(arrays: Arrays, backend: Any, activation: Any) -> Array:
         def vector(view: View) -> Array:
-            return view.read(arrays, [layout.channels], layout.channels).astype(compute_dtype(dtype))
+            return view.read(arrays, [layout.channels], layout.channels).astype(
+                compute_dtype(dtype)
+            )
 
         data, (scale, bias) = x.read(arrays, layout.axes).astype(dtype), fold(vectors, vector)
         options = {"epsilon": epsilon, "backend": backend}
@@ -176,10 +184,18 @@ def _norm(epilogue: Epilogue, spread: _Spread, epsilon: float) -> Match | None:
     )
 
 
+def _power(view: View) -> tuple[View, float | None]:
+    """The base and the exponent, where `1 / sqrt(x)` counts as one power."""
+    if (below := view.denominator) and below.exponent == 0.5:
+        return below.args[0], -0.5
+    return (view.args[0], view.exponent) if view.exponent else (view, None)
+
+
 def _under_root(anchor: View) -> tuple[_Spread, float] | None:
-    if exponent(anchor) not in (0.5, -0.5):
+    base, exponent = _power(anchor)
+    if exponent not in (0.5, -0.5):
         return None
-    radicand, epsilon = anchor.args[0].beside_scalar("add") or (anchor.args[0], 0.0)
+    radicand, epsilon = base.beside_scalar("add") or (base, 0.0)
     spread = _spread(radicand)
     return (spread, epsilon) if spread and epsilon >= 0 else None
 
@@ -194,8 +210,10 @@ def _sums_squares(view: View, depth: int = 5) -> bool:
 def norm(anchor: Node, _freezing: bool) -> Iterator[Match]:
     view = View.of(anchor)
     if _under_root(view) is None:
-        if exponent(view) in (0.5, -0.5) and _sums_squares(view):
-            raise Miss("its statistic is not the biased variance or the mean square, plus a constant")
+        if _power(view)[1] in (0.5, -0.5) and _sums_squares(view):
+            raise Miss(
+                "its statistic is not the biased variance or the mean square, plus a constant"
+            )
         return
     found = False
     for epilogue in epilogues(anchor):

@@ -27,7 +27,9 @@ class _Windows:
         names = ("window_dimensions", "window_strides", "padding")
         axes = [(w, s, tuple(p)) for w, s, p in zip(*map(params.get, names), strict=True)]  # type: ignore[arg-type]
         sliding = [index for index, axis in enumerate(axes) if axis != (1, 1, (0, 0))]
-        if any(n != 1 for n in (*params.get("base_dilation", ()), *params.get("window_dilation", ()))):
+        if any(
+            n != 1 for n in (*params.get("base_dilation", ()), *params.get("window_dilation", ()))
+        ):
             raise Miss("our kernels lack dilated windows")
         if not sliding or sliding[-1] - sliding[0] >= len(_SPATIAL):
             raise Miss("our kernels take windows on one to three neighbouring axes")

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jax_devops.core.dtypes import compute_dtype
@@ -17,6 +18,14 @@ from jax_devops.rewrite.counts import flops_of
 from jax_devops.rewrite.graph import Node, count
 from jax_devops.rewrite.match import Match, Miss, Step, common_dtype, fold, names_of
 from jax_devops.rewrite.views import Arrays, Labels, View, atoms, fresh_axes, size_of
+
+# What our kernels do anyway with operands of these dtypes. `jax.nn`'s attention names them.
+_OUR_ALGORITHMS = {
+    lax.DotAlgorithmPreset.F16_F16_F32: jnp.float16,
+    lax.DotAlgorithmPreset.BF16_BF16_F32: jnp.bfloat16,
+    lax.DotAlgorithmPreset.F32_F32_F32: jnp.float32,
+    lax.DotAlgorithmPreset.F64_F64_F64: jnp.float64,
+}
 
 
 class _Terms(NamedTuple):
@@ -38,7 +47,9 @@ class _Terms(NamedTuple):
         rest = ["residual" if self.residual else None, epilogue.activation]
         return [*names_of(self.vectors), *filter(None, rest)]
 
-    def folded(self, arrays: Arrays, groups: Sequence[Labels], full: Labels = ()) -> tuple[Any, Any]:
+    def folded(
+        self, arrays: Arrays, groups: Sequence[Labels], full: Labels = ()
+    ) -> tuple[Any, Any]:
         wide = compute_dtype(self.dtype)
         return fold(self.vectors, lambda view: view.read(arrays, groups, full).astype(wide))
 
@@ -70,8 +81,18 @@ def _require_kernel(reason: str | None) -> None:
         raise Miss(f"our kernels lack {reason}")
 
 
+def dot_precision(node: Node) -> Any:
+    """That of a `dot_general`, for our kernels. It is a Miss if they cannot compute it."""
+    precision = node.params["precision"]
+    if all(x.dtype == _OUR_ALGORITHMS.get(precision, np.void) for x in node.inputs):
+        precision = lax.Precision.HIGHEST
+    params = node.params | {"precision": precision}
+    _require_kernel(dot_refusal(*(x.aval for x in node.inputs), **params))
+    return precision
+
+
 def gemm(anchor: Node, freezing: bool) -> Iterator[Match]:
-    _require_kernel(dot_refusal(*(x.aval for x in anchor.inputs), **anchor.params))
+    dot_precision(anchor)
     for epilogue in epilogues(anchor):
         if epilogue.anchor.op and (match := _gemm(epilogue, freezing)):
             yield match
@@ -99,7 +120,8 @@ def _gemm(epilogue: Epilogue, freezing: bool) -> Match | None:
         return None
     result = [*batch, *rows, *columns]
     numbers = tuple(
-        tuple(tuple(map(side.index, labels)) for side in (left, right)) for labels in (summed, batch)
+        tuple(tuple(map(side.index, labels)) for side in (left, right))
+        for labels in (summed, batch)
     )
     if (placed := params["out_sharding"]) is not None:
         assert product.axes is not None
@@ -124,7 +146,7 @@ def _gemm(epilogue: Epilogue, freezing: bool) -> Match | None:
             activation=activation,
             backend=backend,
             dimension_numbers=numbers,
-            precision=params["precision"],
+            precision=dot_precision(product.node),
             preferred_element_type=terms.dtype,
             out_sharding=placed,
         )
@@ -158,7 +180,9 @@ class _Stored(NamedTuple):
         places = {label: index for index, label in enumerate(view.labels)}
         # Axes of size 1, and those that were broadcast, stay where they are.
         slots = [index for index, axis in enumerate(whole) if axis and atoms(axis)[0] in places]
-        moved = dict(zip(slots, sorted(slots, key=lambda i: places[atoms(whole[i])[0]]), strict=True))
+        moved = dict(
+            zip(slots, sorted(slots, key=lambda i: places[atoms(whole[i])[0]]), strict=True)
+        )
         order = [moved.get(index, index) for index in range(len(whole))]
         return cls(view, [whole[index] for index in order], tuple(map(order.index, spec)))
 

@@ -34,8 +34,9 @@ Pattern = Callable[[Node, bool], Iterator[Match]]
 PATTERNS: dict[str | None, Sequence[Pattern]] = {
     "dot_general": [attention, gemm],
     "conv_general_dilated": [conv],
-    **{op: [norm] for op in ("rsqrt", "sqrt", "pow")},
-    **{op: [softmax] for op in ("div", "custom_jvp_call")},
+    **{op: [norm] for op in ("rsqrt", "sqrt", "pow", "integer_pow")},
+    "div": [softmax, norm],
+    "custom_jvp_call": [softmax],
     **{op: [pool] for op in ("reduce_window_max", "reduce_window_sum", "select_and_scatter_add")},
 }
 
@@ -200,7 +201,9 @@ class Rewriter:
 
         @standard_promotion()
         def call(*values: Array) -> list[Array]:
-            return [conform(match.build(dict(zip(inputs, values, strict=True)), backend), root.aval)]
+            return [
+                conform(match.build(dict(zip(inputs, values, strict=True)), backend), root.aval)
+            ]
 
         if getattr(eqn.ctx, "compute_type", None):
             raise Miss("it lies under compute_on")

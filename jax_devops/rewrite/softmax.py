@@ -32,13 +32,17 @@ def _shifted(view: View) -> Softmax | None:
     peak = peak.args[0] if peak.op == "stop_gradient" else peak
     if peak.op != "reduce_max":
         return None
-    inner = peak.args[0].args[0] if peak.args[0].op == "stop_gradient" else peak.args[0]
+    (inner,) = peak.args
+    inner = inner.args[0] if inner.op == "stop_gradient" and inner.node is not x.node else inner
     along = x.spanned_by(inner, peak.summed)
     return Softmax(x, along, view.source.node) if along else None
 
 
 def _spelled_out(view: View) -> Softmax | None:
-    if view.op != "div" or (total := view.args[1]).op != "reduce_sum":
+    if view.op not in ("div", "mul"):
+        return None
+    total = view.args[1] if view.op == "div" else view.args[1].denominator
+    if total is None or total.op != "reduce_sum":
         return None
     outer, inner = _shifted(view.args[0]), _shifted(total.args[0])
     if outer and inner and inner.is_along(total.summed):
@@ -91,7 +95,9 @@ def _in_body(view: View) -> Softmax | None:
     found = _spelled_out(View(body.outputs[0], source.labels))
     if found and found.x.is_same(View(body.inputs[0], source.labels)):
         same_type = node.inputs[0].aval == node.aval
-        return Softmax(View(node.inputs[0], source.labels), found.along, node) if same_type else None
+        return (
+            Softmax(View(node.inputs[0], source.labels), found.along, node) if same_type else None
+        )
     return None
 
 

@@ -104,9 +104,13 @@ def trace(caller: str, fn: Any, arrays: Sequence[Any], invocation: Skeleton) -> 
     def flat(*tracers: Any) -> list[Any]:
         call = invocation.fill(tracers)
         before, tree = jax.tree.flatten(call)
-        outputs, result = Skeleton.split((fn if call.fn is None else call.fn)(*call.args, **call.kwargs))
+        outputs, result = Skeleton.split(
+            (fn if call.fn is None else call.fn)(*call.args, **call.kwargs)
+        )
         after, tree_after = jax.tree.flatten(call)
-        if tree != tree_after or any(a is not b and is_array(a) for a, b in zip(before, after, strict=True)):
+        if tree != tree_after or any(
+            a is not b and is_array(a) for a, b in zip(before, after, strict=True)
+        ):
             raise ValueError(_IMPURE.format(caller))
         results.append(result)
         return outputs

@@ -20,8 +20,7 @@ from jax_devops.rewrite.graph import CAST, ON_SCALARS, RESHAPES, Node
 
 ELEMENTWISE = {
     *ON_SCALARS.keys() - RESHAPES - {"transpose", "broadcast_in_dim", "slice"},
-    *("add_any", "square", "abs", "exp", "tanh", "logistic", "erf", "erfc"),
-    *("and", "or", "select_n"),
+    *("add_any", "square", "abs", "exp", "tanh", "logistic", "erf", "erfc", "select_n"),
 }
 
 
@@ -199,6 +198,22 @@ class View:
         else:
             return ([], ()) if node.op in ("iota", "custom_jvp_call") else None
         return None if None in labels else (list(map(View, node.inputs, labels)), summed)
+
+    @property
+    def exponent(self) -> float | None:
+        """The constant power that the first operand is raised to."""
+        if self.op == "integer_pow":
+            return self.params["y"]
+        if self.op == "pow":
+            return self.args[1].scalar
+        return {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}.get(self.op or "")
+
+    @property
+    def denominator(self) -> View | None:
+        """The `x` of `1 / x`."""
+        if self.exponent == -1:
+            return self.args[0]
+        return self.args[1] if self.op == "div" and self.args[0].scalar == 1 else None
 
     def is_same(self, other: View) -> bool:
         return self.node is other.node and self.labels == other.labels

@@ -40,7 +40,10 @@ doubled_tangent.defjvp(lambda xs, ts: jax.jvp(layer, xs, tuple(2 * t for t in ts
 
 AROUND = {
     "jit with a constant": (jax.jit(lambda x, w: layer(x, w) * np.arange(4.0)), [LAYER]),
-    "scan": (lambda x, w: lax.scan(lambda x, w: (layer(x, w), x), x, w * jnp.ones((2, 1, 1))), [LAYER] * 2),
+    "scan": (
+        lambda x, w: lax.scan(lambda x, w: (layer(x, w), x), x, w * jnp.ones((2, 1, 1))),
+        [LAYER] * 2,
+    ),
     "cond": (lambda x, w: lax.cond(w[0, 0] > 0, layer, jnp.matmul, x, w), ["gemm", LAYER]),
     "checkpoint": (jax.checkpoint(block), BLOCK),
     "vmap": (jax.vmap(block, (0, None)), BLOCK),
@@ -131,7 +134,9 @@ def test_sharded_features(args):
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_shard_map_inside_and_outside(check_vma, args):
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
-    spread = jax.shard_map(mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"), check_vma=check_vma)
+    spread = jax.shard_map(
+        mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"), check_vma=check_vma
+    )
     check(spread(block), args, BLOCK)
     assert "jax_devops_cpu_attention" in jax.jit(spread(accelerate(block))).lower(*args).as_text()
     assert_close(jax.jit(spread(accelerate(block)))(*args), jax.jit(spread(block))(*args))

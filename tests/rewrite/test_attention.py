@@ -42,7 +42,10 @@ SPELLINGS = {
     "plain": (attend(), ""),
     "softmax by hand": (attend(softmax=by_hand), ""),
     "tril": (masked(lambda: jnp.tril(jnp.ones((N, N), bool))), "causal"),
-    "float tril": (attend(lambda s: jnp.where(jnp.tril(jnp.ones((N, N))) == 0, LOWEST, s)), "causal"),
+    "float tril": (
+        attend(lambda s: jnp.where(jnp.tril(jnp.ones((N, N))) == 0, LOWEST, s)),
+        "causal",
+    ),
     "constant": (masked(lambda: np.tri(N, dtype=bool), -np.inf), "causal"),
     "sliced constant": (masked(lambda: jnp.asarray(np.tri(9, dtype=bool))[:N, :N]), "causal"),
     "added": (attend(lambda s: s + jnp.triu(jnp.full((N, N), -jnp.inf), 1)), "causal"),
@@ -55,7 +58,10 @@ SPELLINGS = {
     "window on both sides": (masked(lambda: abs(ahead()) < 2), "window"),
     "window that leaves the keys": (masked(lambda: (ahead() >= 2) & (ahead() <= 3)), "window"),
     "empty window": (masked(lambda: (ahead() >= 2) & (ahead() <= 1)), "causal + mask"),
-    "causal, but for one": (masked(lambda: np.tri(N, dtype=bool) ^ np.eye(N, k=5, dtype=bool)), "mask"),
+    "causal, but for one": (
+        masked(lambda: np.tri(N, dtype=bool) ^ np.eye(N, k=5, dtype=bool)),
+        "mask",
+    ),
     "either of two": (masked(lambda: (ahead() <= 0) | (jnp.arange(N) < 3)), "mask"),
     "softcap": (attend(lambda s: 0.7 * jnp.tanh(s / 0.7)), "softcap"),
     "masked, then scaled": (attend(lambda s: jnp.where(ahead() <= 0, s, -1e20) * 0.3), "causal"),

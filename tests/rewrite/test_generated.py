@@ -72,7 +72,9 @@ def _mutate(rng, eqn, operands, outputs):
     """Changes the operands or parameters of one equation, or what becomes of its result."""
     primitive, params = eqn.primitive, dict(eqn.params)
     kinds = ["stop_gradient", "return", "transpose"]
-    literals = [i for i, x in enumerate(eqn.invars) if isinstance(x, Literal) and x.aval.dtype != bool]
+    literals = [
+        i for i, x in enumerate(eqn.invars) if isinstance(x, Literal) and x.aval.dtype != bool
+    ]
     kinds += ["literal"] * 3 * bool(literals) + ["op"] * 3 * (primitive.name in SWAPS)
     kinds += ["axes"] * 9 * ("axes" in params)
     kinds += ["operands"] * 2 * (primitive.name in ("sub", "select_n", "le", "gt"))
@@ -156,4 +158,6 @@ def test_mutants(part, seed, x64):
         check(fn, args, roundings=1e4)
     else:
         got, want = accelerate(fn)(*args)[0], np.asarray(fn(*args)[0])
-        np.testing.assert_allclose(np.asarray(got)[np.isfinite(want)], want[np.isfinite(want)], 1e-9)
+        np.testing.assert_allclose(
+            np.asarray(got)[np.isfinite(want)], want[np.isfinite(want)], 1e-9
+        )

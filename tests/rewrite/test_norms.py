@@ -30,12 +30,6 @@ def in_training(x, g, b):
     return jax.nn.relu((x - m) * lax.rsqrt(v + 1e-5) * g + b), 0.1 * m, 0.1 * v
 
 
-def wide_inside(x, g, b):
-    x = x.astype(jnp.bfloat16)
-    wide = x.astype(jnp.float32)
-    return (wide * lax.rsqrt(mean(wide**2) + 1e-6)).astype(x.dtype) * g.astype(x.dtype)
-
-
 LAYER, RMS, GROUP = (f"{name}_norm + scale" for name in ("layer", "rms", "group"))
 NORMS = {
     "layer": (lambda x, g, b: standard(x) * g + b, LAYER + " + bias"),
@@ -43,12 +37,13 @@ NORMS = {
         lambda x, g, b: g * (x - mean(x)) / jnp.sqrt(mean((x - mean(x)) ** 2) + 1e-5) + b,
         LAYER + " + bias",
     ),
-    "jax.nn": (lambda x, g, b: jax.nn.standardize(x), "layer_norm"),
+    "jax.nn": (lambda x, g, b: jax.nn.standardize(x, epsilon=0.1), "layer_norm"),
     "a middle axis": (lambda x, g, b: standard(x, 1) * g[:, None, None], LAYER),
     "a scale along another axis": (lambda x, g, b: standard(x, 1) * g, GROUP),
     "rms": (lambda x, g, b: x * lax.rsqrt(mean(x * x) + 1e-6) * (1 + g), RMS),
+    "reciprocal": (lambda x, g, b: x * jnp.reciprocal(jnp.sqrt(mean(x * x) + 0.1)) * g, RMS),
+    "one over": (lambda x, g, b: g * x * (1 / jnp.sqrt(mean(x * x) + 0.1)), RMS),
     "rms and a bias": (lambda x, g, b: x * (mean(x * x) + 1e-6) ** -0.5 * g + b, RMS),
-    "rms in 16 bits": (wide_inside, RMS),
     "groups": (grouped, GROUP + " + bias + silu"),
     "groups, channels first": (grouped_first, GROUP + " + bias"),
     "instances": (lambda x, g, b: standard(x, (1, 2)) * g, GROUP),
@@ -72,6 +67,14 @@ def test_norms(name):
     fn, expected = NORMS[name]
     x, g, b = normal((4, 4, 4, 4), (4,), (4,))
     check(fn, (x + 0.5, g, b), [expected] if expected else [], roundings=2)
+
+
+def test_16_bits_around_float32():
+    def fn(x, g):
+        wide = x.astype(jnp.float32)
+        return (wide * lax.rsqrt(mean(wide**2) + 1e-6)).astype(x.dtype) * g
+
+    check(fn, normal((3, 9), (9,), dtype=jnp.bfloat16), [RMS])
 
 
 def test_an_unbiased_variance_is_named():

@@ -56,7 +56,11 @@ def twice_used(x, w, b):
 PRODUCTS = {
     "transposed weights": (lambda x, w: x @ w.T, [(2, 3, 5), (4, 5)], ["gemm"]),
     "heads": (lambda x, w: jnp.einsum("bsd,dhe->bhse", x, w), [(2, 3, 5), (5, 2, 4)], ["gemm"]),
-    "two sums": (lambda x, w: jnp.einsum("bhse,ehd->sbd", x, w), [(2, 3, 4, 5), (5, 3, 6)], ["gemm"]),
+    "two sums": (
+        lambda x, w: jnp.einsum("bhse,ehd->sbd", x, w),
+        [(2, 3, 4, 5), (5, 3, 6)],
+        ["gemm"],
+    ),
     "repeated heads": (lambda q, k: q @ jnp.repeat(k, 2, 0).mT, [(4, 3, 5), (2, 6, 5)], ["gemm"]),
     "a sum over repeats": (
         lambda x, w: jnp.broadcast_to(x, (3, 4)) @ w,
@@ -200,7 +204,7 @@ def test_a_deliberate_rounding_stays():
     [
         (jnp.matmul, np.int32, "dtype int32"),
         (jnp.matmul, np.complex64, "dtype complex64"),
-        (lambda a, b: jnp.matmul(a, b, precision="F32_F32_F32"), np.float32, "precision"),
+        (lambda a, b: jnp.matmul(a, b, precision="BF16_BF16_F32"), np.float32, "precision"),
     ],
 )
 def test_what_our_kernels_lack_is_left_quietly(fn, dtype, reason, recwarn):
