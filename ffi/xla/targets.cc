@@ -8,6 +8,7 @@
 #include "gpu/launch.h"
 #include "ops/parse.h"
 #include "xla/frame.h"
+#include "xla/stacked.h"
 
 namespace jax_devops::xla {
 namespace {
@@ -34,6 +35,7 @@ Op Checked(Call& call) {
 
 template <class Op>
 void RunOnCpu(Call& call, Frame& frame) {
+  PickFromStacks(call, true);
   const Op op = Checked<Op>(call);
   if (call.IsEmpty()) return;
   for (const Buffer& result : call.results) cpu::PreferHugePagesOnce(result.data, result.bytes());
@@ -44,6 +46,7 @@ void RunOnCpu(Call& call, Frame& frame) {
 
 template <class Op>
 PlannedCall BindCpu(Call& call, int) {
+  PickFromStacks(call, false);
   return [op = Checked<Op>(call), empty = call.IsEmpty()](const Planner& planner, int64_t) {
     if (!empty) cpu::Selected<Op>()(op, Pool{}, planner);
   };

@@ -88,11 +88,11 @@ def _activate_grad_transpose(ct: Array, z: Array, _dy: Any, **params: Any) -> li
     return [None, activate_grad_op(z, ct, **params)]
 
 
-def define_jvp(op: Op, before_activation: Callable[..., Tangent]) -> None:
+def define_jvp(op: Op, before_activation: Callable[..., Tangent]) -> derivatives.Rule:
     """Adds the activation's derivative to `before_activation(operands, tangents, **params)`."""
 
     @derivatives.jvp_with_primal(op)
-    def _(
+    def rule(
         operands: Sequence[Array],
         tangents: Sequence[Tangent],
         *,
@@ -114,6 +114,8 @@ def define_jvp(op: Op, before_activation: Callable[..., Tangent]) -> None:
             y = activate_op(z, activation=activation, backend=backend)
         dz = derivatives.conform(dz, jax.typeof(z))
         return y, activate_grad_op(z, dz, activation=activation, backend=backend)
+
+    return rule
 
 
 def require_linear(op: str, activation: str | None) -> None:

@@ -130,11 +130,11 @@ def _tangent(operands: Sequence[Array], tangents: Sequence[Tangent], **params: A
     )
 
 
-epilogue.define_jvp(gemm_op, _tangent)
+jvp = epilogue.define_jvp(gemm_op, _tangent)
 
 
 @derivatives.transpose(gemm_op)
-def _transpose(
+def transpose(
     ct: Array, a: Any, b: Any, *addends: Any, trans_a: bool, trans_b: bool, **params: Any
 ) -> list[Tangent]:
     epilogue.require_linear("gemm", params["activation"])

@@ -12,6 +12,7 @@ import jax
 from jax_devops.backend.choice import BackendName
 from jax_devops.rewrite import jaxprs
 from jax_devops.rewrite.rewriter import Rewriter
+from jax_devops.rewrite.stacks import read_in_place
 from jax_devops.rewrite.tracing import (
     Invocation,
     Skeleton,
@@ -53,7 +54,7 @@ def accelerate(
     def run(arrays: Sequence[Any], invocation: Skeleton) -> tuple[Any, Skeleton]:
         rewrite = Rewriter(available_choice("accelerate", backend))
         program, result = trace("accelerate", fn, arrays, invocation)
-        return jaxprs.value_of(rewrite(program))(*arrays), result
+        return jaxprs.value_of(read_in_place(rewrite(program)))(*arrays), result
 
     run.__name__ = name_of(fn)
     compiled = jax.jit(run)
@@ -61,7 +62,7 @@ def accelerate(
     @functools.wraps(fn, updated=())
     def accelerated(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         arrays, invocation = Skeleton.split(Invocation.of(fn, args, kwargs))
-        # An object may have changed since the last call, so nothing that was traced with it is kept.
+        # An object may have changed since the last call, so no trace with one is kept.
         outputs, result = (run if invocation.key is None else compiled)(arrays, invocation)
         return result.fill(outputs)
 

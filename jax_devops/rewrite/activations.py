@@ -157,7 +157,7 @@ class Epilogue(NamedTuple):
 
 
 def _with_own_slope(relu: Node, build: Callable[..., Array], arrays: Arrays, backend: Any) -> Array:
-    """Fuses a relu, but differentiates the user's own. Their slopes differ, at 0 if not elsewhere."""
+    """Fuses a relu, but differentiates the user's own, whose slope at 0 may be any."""
     eqn, aval, nodes = relu.eqn, relu.aval, list(arrays)
     assert eqn is not None
 

@@ -102,7 +102,8 @@ def _fate(decision: Decision) -> tuple[str, str, bool, str]:
     if op := Op.of(decision.eqn.primitive):
         return _source(decision), op.name, True, "already ours"
     if misses:
-        return _source(decision), *((next(iter(misses)), False, next(iter(misses.values()))))
+        name, reason = next(iter(misses.items()))
+        return _source(decision), name, False, reason
     return "", "the rest", False, "elementwise work and reductions, which XLA fuses"
 
 

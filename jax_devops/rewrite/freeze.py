@@ -19,6 +19,7 @@ from jax_devops.backend.choice import BackendName
 from jax_devops.rewrite import jaxprs
 from jax_devops.rewrite.hoisting import Hoisted
 from jax_devops.rewrite.rewriter import Rewriter
+from jax_devops.rewrite.stacks import read_in_place
 from jax_devops.rewrite.tracing import (
     Invocation,
     Skeleton,
@@ -122,23 +123,19 @@ class Recipe:
 
     def rewritten(self, args: Any, kwargs: Any) -> tuple[Traced, Rewriter]:
         """The weights are the program's first inputs."""
-        arrays, rest = Skeleton.split((args, kwargs), lambda _: True)
-        args, kwargs = rest.fill([jax.ShapeDtypeStruct((), bool)] * len(arrays))
-        call = Invocation(None, (self.params.fill(self._stand_ins), *args), kwargs)
-        program, result = trace(
-            "freeze", self.fn, [*self.weights, *arrays], Skeleton.split(call)[1]
-        )
+        call = Invocation(None, (self.params.fill(self.weights), *args), kwargs)
+        arrays = jax.tree.leaves((args, kwargs))
+        # Every leaf of the arguments is traced, and they follow those of the params.
+        leaves = self.params.leaves + Skeleton.split(arrays, lambda _: True)[1].leaves
+        skeleton = Skeleton(jax.tree.structure(call), leaves)
+        program, result = trace("freeze", self.fn, [*self.weights, *arrays], skeleton)
         rewrite = Rewriter(available_choice("freeze", self.backend), freezing=True)
         return Traced(rewrite(program, len(self.weights)), result), rewrite
-
-    @property
-    def _stand_ins(self) -> list[Any]:
-        return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.weights]
 
     def program(self, *args: Any, **kwargs: Any) -> _Program:
         (program, result), _ = self.rewritten(args, kwargs)
         hoisted = Hoisted.of(program, len(self.weights))
-        rest = jaxprs.value_of(hoisted.rest())
+        rest = jaxprs.value_of(read_in_place(hoisted.rest()))
 
         def run(prepared: list[Array], arguments: Any) -> list[Array]:
             return rest(*_prepared_p.bind(*prepared), *jax.tree.leaves(arguments))

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jax_devops.rewrite import jaxprs
@@ -16,15 +15,6 @@ from jax_devops.rewrite.jaxprs import Call, Nested
 
 # The variables that are known before the call, and whether each depends on a weight.
 Known = Mapping[Var, bool]
-
-# Where more operands that all bodies take first can go, and the parameter that counts them.
-_CONSTANTS = {
-    "remat2": (0, None),
-    "cond": (1, None),
-    "while": ("cond_nconsts", "body_nconsts"),
-    "custom_jvp_call": (0, "num_consts"),
-    "custom_vjp_call": (0, "num_consts"),
-}
 
 
 def _known(program: ClosedJaxpr, inputs: Known) -> dict[Var, bool]:
@@ -82,17 +72,20 @@ class _Divided(NamedTuple):
         frontier = _frontier(program, _known(program, inputs))
         return cls(program, operands, [var for var in frontier if var not in inputs])
 
+    def given(self, operands: Sequence[Any]) -> dict[Var, Any]:
+        linked = jaxprs.linked(self.program, operands)
+        return {var: x for var, x in linked.items() if var in self.operands}
+
     def compute(self, wanted: Sequence[Var], values: Mapping[Var, Any]) -> list[Any]:
         """`values` has some of the body's inputs, and all that these depend on."""
         part = jaxprs.part(self.program, list(values), wanted, pure=True)
         return jaxprs.value_of(part)(*values.values())
 
 
-def _scan(eqn: JaxprEqn, body: _Divided, *operands: Any) -> list[Any]:
+def _scan(eqn: JaxprEqn, bodies: Sequence[_Divided], *operands: Any) -> list[Any]:
     """What depends on a layer's own weights is stacked again, and the scan slices that."""
-    consts, carries = jaxprs.scan_counts(eqn)
-    inputs = body.program.jaxpr.invars
-    given = {var: x for var, x in zip(inputs, operands, strict=True) if var in body.operands}
+    (body,) = bodies
+    given = body.given(operands)
     whole = {var: x for var, x in given.items() if not body.operands[var].sliced}
     sliced = {var: x for var, x in given.items() if var not in whole}
     invariant = _known(body.program, dict.fromkeys(whole, True))
@@ -102,36 +95,20 @@ def _scan(eqn: JaxprEqn, body: _Divided, *operands: Any) -> list[Any]:
     def for_layer(values: list[Any]) -> list[Any]:
         return body.compute(each, whole | dict(zip(sliced, values, strict=True)))
 
-    shared = body.compute(once, whole)
     stacked = jax.vmap(for_layer)(list(sliced.values())) if each else []
-    rest = jaxprs.part(body.program, [*once, *inputs, *each], body.program.jaxpr.outvars)
-
-    def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = jaxprs.value_of(rest)(*shared, *operands[:consts], *carry, *xs)
-        return results[:carries], results[carries:]
-
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    carry, xs = operands[consts : consts + carries], operands[consts + carries :]
-    last, ys = lax.scan(step, list(carry), [*xs, *stacked], **options)
-    return [*last, *ys]
+    rest = jaxprs.with_inputs(body.program, once, each)
+    return jaxprs.bind_with_constants(eqn, [rest], body.compute(once, whole), operands, stacked)
 
 
-def _with_more_constants(eqn: JaxprEqn, bodies: Sequence[_Divided], *operands: Any) -> list[Any]:
-    at, counter = _CONSTANTS[eqn.primitive.name]
-    at = eqn.params[at] if isinstance(at, str) else at
+def _other(eqn: JaxprEqn, bodies: Sequence[_Divided], *operands: Any) -> list[Any]:
     values, new = [], []
-    for body, old in zip(bodies, jaxprs.nested(eqn), strict=True):
-        inputs = body.program.jaxpr.invars
-        pairs = zip(inputs, operands[at:], strict=True)
-        values += body.compute(body.hoisted, {var: x for var, x in pairs if var in body.operands})
+    for body in bodies:
+        values += body.compute(body.hoisted, body.given(operands))
         more = [
             var if other is body else Var(var.aval) for other in bodies for var in other.hoisted
         ]
-        rest = jaxprs.part(body.program, [*more, *inputs], body.program.jaxpr.outvars)
-        new.append(jaxprs.like(old.body, rest))
-    counts = {counter: eqn.params[counter] + len(values)} if counter else {}
-    params = eqn.primitive.get_bind_params(jaxprs.with_bodies(eqn, new, **counts).params)
-    return eqn.primitive.bind(*operands[:at], *values, *operands[at:], **params)
+        new.append(jaxprs.with_inputs(body.program, more))
+    return jaxprs.bind_with_constants(eqn, new, values, operands)
 
 
 def _out_of_bodies(program: ClosedJaxpr, inputs: Known) -> ClosedJaxpr:
@@ -139,23 +116,15 @@ def _out_of_bodies(program: ClosedJaxpr, inputs: Known) -> ClosedJaxpr:
     known, own = _known(program, inputs), set(program.eqns)
 
     def expand(eqn: JaxprEqn) -> Call | None:
-        name = eqn.primitive.name
-        if eqn not in own or name not in ("scan", *_CONSTANTS) or eqn.effects:
+        if eqn not in own or not jaxprs.takes_constants(eqn):
             return None
         if eqn.outvars[0] in known or not any(map(known.get, jaxprs.variables(eqn.invars))):
-            return None
-        if isinstance(eqn.params.get("prevent_cse"), tuple):
             return None
         bodies = [_Divided.of(each, known) for each in jaxprs.nested(eqn)]
         if not any(body.hoisted for body in bodies):
             return None
-        if name == "scan":
-            again = functools.partial(_scan, eqn, bodies[0])
-        else:
-            again = functools.partial(_with_more_constants, eqn, bodies)
-        with eqn.ctx.manager:
-            call = jax.make_jaxpr(again)(*(x.aval for x in eqn.invars))
-        return None if call.consts else Call(call, eqn.invars)
+        again = _scan if eqn.primitive.name == "scan" else _other
+        return jaxprs.call_of(eqn, functools.partial(again, eqn, bodies))
 
     return jaxprs.inline(program, expand)
 

@@ -26,6 +26,10 @@ def variables(atoms: Iterable[Atom]) -> Iterator[Var]:
     return (atom for atom in atoms if not isinstance(atom, Literal))
 
 
+def aval_of(atom: Atom) -> Any:
+    return atom.aval
+
+
 def constants(program: ClosedJaxpr) -> dict[Var, Any]:
     return dict(zip(program.jaxpr.constvars, program.consts, strict=True))
 
@@ -62,6 +66,13 @@ def part(
 ) -> ClosedJaxpr:
     """The way from some variables to others. A `pure` part leaves the effects out."""
     return _assemble(program, constants(program), program.eqns, inputs, outputs, pure)
+
+
+def with_inputs(
+    program: ClosedJaxpr, first: Sequence[Var], last: Sequence[Var] = ()
+) -> ClosedJaxpr:
+    """The same, but that it is given these variables too."""
+    return part(program, [*first, *program.jaxpr.invars, *last], program.jaxpr.outvars)
 
 
 def value_of(program: ClosedJaxpr) -> Callable[..., Any]:
@@ -202,3 +213,59 @@ def with_bodies(eqn: JaxprEqn, bodies: Sequence[Body], **params: Any) -> JaxprEq
     name = BODIES[eqn.primitive.name]
     params[name] = tuple(bodies) if name == "branches" else bodies[0]
     return eqn.replace(params=eqn.params | params)
+
+
+# Where more operands that all bodies take first can go, and the parameter that counts them.
+_CONSTANTS = {
+    "remat2": (0, None),
+    "cond": (1, None),
+    "while": ("cond_nconsts", "body_nconsts"),
+    "custom_jvp_call": (0, "num_consts"),
+    "custom_vjp_call": (0, "num_consts"),
+}
+
+
+def takes_constants(eqn: JaxprEqn) -> bool:
+    """Whether `bind_with_constants` can give its bodies more."""
+    by_operand = isinstance(eqn.params.get("prevent_cse"), tuple)
+    return eqn.primitive.name in ("scan", *_CONSTANTS) and not (eqn.effects or by_operand)
+
+
+def linked(body: ClosedJaxpr, operands: Sequence[Any]) -> dict[Var, Any]:
+    """The operand that each input of a body starts from."""
+    return dict(zip(body.jaxpr.invars, operands[len(operands) - len(body.in_avals) :], strict=True))
+
+
+def bind_with_constants(
+    eqn: JaxprEqn,
+    bodies: Sequence[ClosedJaxpr],
+    first: Sequence[Any],
+    operands: Sequence[Any],
+    stacked: Sequence[Any] = (),
+) -> list[Any]:
+    """Runs the equation with bodies that take more: some values first, and a scan's slices last."""
+    if eqn.primitive.name == "scan":
+        consts, carries = scan_counts(eqn)
+
+        def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = value_of(bodies[0])(*first, *operands[:consts], *carry, *xs)
+            return results[:carries], results[carries:]
+
+        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+        carry, xs = operands[consts : consts + carries], operands[consts + carries :]
+        last, ys = jax.lax.scan(step, list(carry), [*xs, *stacked], **options)
+        return [*last, *ys]
+    at, counter = _CONSTANTS[eqn.primitive.name]
+    at = eqn.params[at] if isinstance(at, str) else at
+    new = [like(old.body, body) for old, body in zip(nested(eqn), bodies, strict=True)]
+    counts = {counter: eqn.params[counter] + len(first)} if counter else {}
+    params = eqn.primitive.get_bind_params(with_bodies(eqn, new, **counts).params)
+    return eqn.primitive.bind(*operands[:at], *first, *operands[at:], **params)
+
+
+def call_of(eqn: JaxprEqn, again: Callable[..., Any], more: Sequence[Atom] = ()) -> Call | None:
+    """`again` takes the equation's operands and some more, and gives its results."""
+    operands = [*eqn.invars, *more]
+    with eqn.ctx.manager:
+        program = jax.make_jaxpr(again)(*(x.aval for x in operands))
+    return None if program.consts else Call(program, operands)

@@ -183,8 +183,7 @@ def conditions(view: View, value: Any, depth: int = _DEEPEST) -> list[Condition]
     test = found.test._replace(equal=bool(value == found.on))
     view, op = test.view, test.view.op
     if outer := _inside(view):
-        level = found.on if test.equal else found.off
-        return _from_outside(test, outer, depth) if level is not None else [test]
+        return _from_outside(test, outer, depth)
     if op == ("and" if test.equal else "or"):
         return [each for x in view.args for each in conditions(x, test.equal, depth // 2)]
     bounds = _bounds(view, test.equal) if op in _COMPARISONS else _band(test)
@@ -221,10 +220,10 @@ class Mask:
                 found[kind] = each
         self.upper, self.last = found.get((1, -1)), found.get((0, -1))
         self.lower = found[-1, 1].times(-1) if (-1, 1) in found else None
-        if self.lower and self.upper:
-            if not _alike(self.lower, self.upper) or self.lower.constant > self.upper.constant:
-                self.dense.append(found[-1, 1])
-                self.lower = None
+        lower, upper = self.lower, self.upper
+        if lower and upper and (not _alike(lower, upper) or lower.constant > upper.constant):
+            self.dense.append(found[-1, 1])
+            self.lower = None
 
     def _kind(self, each: Condition) -> tuple[int, int] | None:
         """The factors of the query's and the key's position, if the kernel has such a bound."""

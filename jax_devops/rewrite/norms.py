@@ -83,9 +83,9 @@ def _deviation(view: View, spread: _Spread) -> tuple[View, frozenset[Any]] | Non
 def _factors(step: Step, spread: _Spread) -> list[Step]:
     """Takes apart a product of the deviation and one factor, such as `scale * (x - mean)`."""
     view = step.operand
-    if step.op == "mul" and view.op == "mul" and not _deviation(view, spread):
-        if any(_deviation(x, spread) for x in view.args):
-            return [Step("mul", x) for x in view.args]
+    is_product = step.op == view.op == "mul" and not _deviation(view, spread)
+    if is_product and any(_deviation(x, spread) for x in view.args):
+        return [Step("mul", x) for x in view.args]
     return [step]
 
 

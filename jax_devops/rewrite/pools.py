@@ -58,10 +58,10 @@ def pool(anchor: Node, _freezing: bool) -> Iterator[Match]:
     factor = windows.size if anchor.op == "reduce_window_sum" else 1
     for epilogue in epilogues(anchor) if factor != 1 else ():
         total, scale = epilogue.root.unscaled()
-        if total.source.node is anchor and epilogue.root.node.size == anchor.size:
-            if epilogue.anchor.axes and is_close(scale * factor, 1, anchor.dtype):
-                root, result, factor = epilogue.root, epilogue.anchor, 1
-                break
+        only_scales = total.source.node is anchor and epilogue.root.node.size == anchor.size
+        if only_scales and epilogue.anchor.axes and is_close(scale * factor, 1, anchor.dtype):
+            root, result, factor = epilogue.root, epilogue.anchor, 1
+            break
     dtype = common_dtype(root, *operands)
 
     def build(arrays: Arrays, backend: Any) -> Array:

@@ -220,7 +220,7 @@ class Rewriter:
 
 
 def _is_refusal(error: Exception) -> bool:
-    """How an op says that it cannot, or a reshape of a sharded array. JAX keeps that type private."""
+    """How an op says that it cannot, or a sharded reshape, whose error's type is private."""
     return isinstance(error, (BackendError, ValueError)) or "Sharding" in type(error).__name__
 
 

@@ -167,7 +167,7 @@ class View:
 
     @functools.cached_property
     def operand_axes(self) -> tuple[list[list[Labels]], Labels] | None:
-        """Of a reduction or a product: the labels of each axis of each operand, and the new ones."""
+        """Of a reduction or a product: the labels of each operand's axes, and the new ones."""
         source = self.source
         node, axes = source.node, source.axes
         if axes is None:
