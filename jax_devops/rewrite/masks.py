@@ -86,6 +86,13 @@ def _is_position(view: View) -> bool:
     return view.node.dtype in (jnp.int32, jnp.int64)
 
 
+def _counting(view: View) -> Bound | None:
+    """Of a constant such as `np.arange(n)`."""
+    values = np.asarray(view.node.array).ravel()
+    counts = (values == values[0] + np.arange(values.size)).all()
+    return Bound(int(values[0]), ((1, view.labels),)) if counts else None
+
+
 def _affine(view: View, depth: int = _DEEPEST) -> Bound:
     """An integer as a Bound's sum. What cannot be taken apart is its traced part."""
     parts = None
@@ -93,7 +100,12 @@ def _affine(view: View, depth: int = _DEEPEST) -> Bound:
         return Bound(int(view.scalar))
     if view.op == "iota" and view.axes:
         return Bound(0, ((1, view.axes[view.params["dimension"]]),))
-    if depth and view.op == CAST and _is_position(view.args[0]):
+    if view.node.array is not None:
+        parts = _counting(view)
+    elif depth and (outer := _inside(view)):
+        parts = _affine(outer, depth - 1)
+        parts = None if parts.view else parts
+    elif depth and view.op == CAST and _is_position(view.args[0]):
         parts = _affine(view.args[0], depth - 1)
         parts = None if parts.view and parts.view.node.dtype == jnp.int64 else parts
     elif depth and view.op in ("add", "sub"):
