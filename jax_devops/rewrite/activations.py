@@ -9,12 +9,11 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import jax
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 
 from jax_devops.core.arrays import standard_promotion
 from jax_devops.core.dtypes import FLOATS
+from jax_devops.rewrite import jaxprs
 from jax_devops.rewrite.graph import Graph, Node
 from jax_devops.rewrite.match import Step, Wake, conform, is_close, steps_to, wake_of
 from jax_devops.rewrite.views import Arrays, View
@@ -161,26 +160,17 @@ def _with_own_slope(relu: Node, build: Callable[..., Array], arrays: Arrays, bac
     eqn, aval, nodes = relu.eqn, relu.aval, list(arrays)
     assert eqn is not None
 
-    def run(activation: str | None, values: Any) -> Array:
+    def run(activation: str | None, *values: Array) -> Array:
         return conform(build(dict(zip(nodes, values, strict=True)), backend, activation), aval)
 
-    @jax.custom_jvp
-    def fused(*values: Array) -> Array:
-        return run("relu", values)
-
-    @functools.partial(fused.defjvp, symbolic_zeros=True)
     @standard_promotion()
-    def _(values: Any, tangents: Any) -> Any:
-        def apart(moving: dict[int, Array]) -> Array:
-            z = run(None, [moving.get(index, x) for index, x in enumerate(values)])
-            if eqn.primitive is lax.max_p:
-                return lax.max(z, lax.full_like(z, 0, shape=()))
-            return eqn.primitive.bind(z, **eqn.primitive.get_bind_params(eqn.params))[0]
+    def apart(*values: Array) -> Array:
+        z = run(None, *values)
+        if eqn.primitive is lax.max_p:
+            return lax.max(z, lax.full_like(z, 0, shape=()))
+        return jaxprs.bind(eqn, z)[0]
 
-        given = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
-        return jax.jvp(apart, [{i: values[i] for i in given}], [given])
-
-    return fused(*arrays.values())
+    return jaxprs.differentiated_as(apart, functools.partial(run, "relu"))(*arrays.values())
 
 
 def _activation(view: View, before: list[Node]) -> tuple[str | None, View]:

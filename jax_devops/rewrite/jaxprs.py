@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, DropVar, JaxprEqn, Literal, Var, no_effects
 
 Atom = Var | Literal
@@ -77,6 +79,25 @@ def with_inputs(
 
 def value_of(program: ClosedJaxpr) -> Callable[..., Any]:
     return jax.extend.core.jaxpr_as_fun(program)
+
+
+def bind(eqn: JaxprEqn, *operands: Any) -> Any:
+    return eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+
+
+def differentiated_as(original: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
+    """`fast`, which means the same, unless a derivative is taken."""
+    both = jax.custom_jvp(lambda *values: fast(*values))
+
+    @functools.partial(both.defjvp, symbolic_zeros=True)
+    def _(values: Any, tangents: Any) -> Any:
+        def apart(moving: dict[int, Any]) -> Any:
+            return original(*(moving.get(index, x) for index, x in enumerate(values)))
+
+        given = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+        return jax.jvp(apart, [{i: values[i] for i in given}], [given])
+
+    return both
 
 
 class Call(NamedTuple):
@@ -220,15 +241,14 @@ _CONSTANTS = {
     "remat2": (0, None),
     "cond": (1, None),
     "while": ("cond_nconsts", "body_nconsts"),
-    "custom_jvp_call": (0, "num_consts"),
-    "custom_vjp_call": (0, "num_consts"),
 }
+_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 
 
 def takes_constants(eqn: JaxprEqn) -> bool:
     """Whether `bind_with_constants` can give its bodies more."""
     by_operand = isinstance(eqn.params.get("prevent_cse"), tuple)
-    return eqn.primitive.name in ("scan", *_CONSTANTS) and not (eqn.effects or by_operand)
+    return eqn.primitive.name in ("scan", *_CONSTANTS, *_CUSTOM) and not (eqn.effects or by_operand)
 
 
 def linked(body: ClosedJaxpr, operands: Sequence[Any]) -> dict[Var, Any]:
@@ -255,12 +275,15 @@ def bind_with_constants(
         carry, xs = operands[consts : consts + carries], operands[consts + carries :]
         last, ys = jax.lax.scan(step, list(carry), [*xs, *stacked], **options)
         return [*last, *ys]
+    if eqn.primitive.name in _CUSTOM:
+        skipped = len(first)
+        run = differentiated_as(lambda *xs: bind(eqn, *xs[skipped:]), value_of(bodies[0]))
+        return run(*first, *operands)
     at, counter = _CONSTANTS[eqn.primitive.name]
     at = eqn.params[at] if isinstance(at, str) else at
     new = [like(old.body, body) for old, body in zip(nested(eqn), bodies, strict=True)]
     counts = {counter: eqn.params[counter] + len(first)} if counter else {}
-    params = eqn.primitive.get_bind_params(with_bodies(eqn, new, **counts).params)
-    return eqn.primitive.bind(*operands[:at], *first, *operands[at:], **params)
+    return bind(with_bodies(eqn, new, **counts), *operands[:at], *first, *operands[at:])
 
 
 def call_of(eqn: JaxprEqn, again: Callable[..., Any], more: Sequence[Atom] = ()) -> Call | None:

@@ -65,7 +65,7 @@ def _has_true_derivative(node: Node, found: Softmax) -> bool:
     assert eqn is not None
 
     def call(x: Array) -> Array:
-        return eqn.primitive.bind(x, **eqn.primitive.get_bind_params(eqn.params))[0]
+        return jaxprs.bind(eqn, x)[0]
 
     with eqn.ctx.manager:
         rule = jax.make_jaxpr(lambda x, t: jax.jvp(call, [x], [t]))(x, x)

@@ -15,7 +15,7 @@ from jax_devops.core.op import Op
 from jax_devops.ops.gemm import gemm_op
 from jax_devops.ops.gemm_stacked import gemm_in_stack
 from jax_devops.rewrite import jaxprs
-from jax_devops.rewrite.graph import CAST, RESHAPES
+from jax_devops.rewrite.graph import CAST, RESHAPES, count
 from jax_devops.rewrite.jaxprs import Atom, Call
 
 _INDEX = jax.core.ShapedArray((), np.dtype(np.int32))
@@ -59,8 +59,8 @@ def _is_plain(stack: Any) -> bool:
 
 
 def _within(eqn: JaxprEqn, places: Mapping[Var, _Place], steady: Collection[Var]) -> Call | None:
-    """The bodies take the stacks and indices as constants, and a scan's takes its count last."""
-    nested, count = jaxprs.nested(eqn), Var(_INDEX)
+    """The bodies take the stacks and indices as constants, and a scan's also its step."""
+    nested, step = jaxprs.nested(eqn), Var(_INDEX)
     links = [link for link in nested[0].links if link and isinstance(link.operand, Var)]
     outer = [
         x
@@ -75,14 +75,14 @@ def _within(eqn: JaxprEqn, places: Mapping[Var, _Place], steady: Collection[Var]
             if link is None or not isinstance(link.operand, Var):
                 continue
             if link.sliced:
-                inner[var] = _Place(next(given), count)
+                inner[var] = _Place(next(given), step)
             elif link.operand in places:
                 inner[var] = _Place(next(given), next(given))
             elif link.operand in steady:
                 kept.add(var)
         edited = _edit(body, inner, kept)
         changed |= edited is not body
-        bodies.append(jaxprs.with_inputs(edited, more, [count] * (eqn.primitive.name == "scan")))
+        bodies.append(jaxprs.with_inputs(edited, more, [step] * (eqn.primitive.name == "scan")))
 
     def again(*values: Any) -> list[Any]:
         operands, first = values[: len(eqn.invars)], values[len(eqn.invars) :]
@@ -96,14 +96,17 @@ def _within(eqn: JaxprEqn, places: Mapping[Var, _Place], steady: Collection[Var]
 def _edit(program: ClosedJaxpr, places: dict[Var, _Place], steady: Collection[Var]) -> ClosedJaxpr:
     calls: dict[JaxprEqn, Call | None] = {}
     for eqn in program.eqns:
-        known = [places.get(x) if isinstance(x, Var) else None for x in eqn.invars[:2]]
-        if place := _sliced(eqn, steady) or (any(known) and _keeps_elements(eqn) and known[0]):
+        known = {
+            i: places[x] for i, x in enumerate(eqn.invars[:2]) if type(x) is Var and x in places
+        }
+        if place := _sliced(eqn, steady) or (0 in known and _keeps_elements(eqn) and known[0]):
             places[eqn.outvars[0]] = place
-        elif Op.of(eqn.primitive) is gemm_op and known[1] and _is_plain(known[1].stack.aval):
-            in_place = functools.partial(gemm_in_stack, **eqn.params)
-            calls[eqn] = jaxprs.call_of(eqn, in_place, known[1])
-        # JAX refuses to differentiate a `custom_vjp` in what it takes as a constant.
-        elif jaxprs.takes_constants(eqn) and eqn.primitive.name != "custom_vjp_call":
+        elif known and Op.of(eqn.primitive) is gemm_op:
+            layer = max(known, key=lambda i: count(jaxprs.aval_of(eqn.invars[i]).shape))
+            if _is_plain(known[layer].stack.aval):
+                in_place = functools.partial(gemm_in_stack, layer=layer, **eqn.params)
+                calls[eqn] = jaxprs.call_of(eqn, in_place, known[layer])
+        elif jaxprs.takes_constants(eqn):
             calls[eqn] = _within(eqn, places, steady)
     return jaxprs.inline(program, calls.get) if any(calls.values()) else program
 
