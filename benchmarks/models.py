@@ -100,7 +100,7 @@ def models(session: Session) -> Section | None:
         "jit, ms": [milliseconds(row[_PLAIN]) for row in seconds],
         "accelerate": _ratios(seconds, _PLAIN, OURS, min),
         "freeze": _ratios(seconds, _PLAIN, _FROZEN, min),
-        _TORCH: _ratios(seconds, _PLAIN, _TORCH, min)[:-2],
+        _TORCH: _ratios(seconds, _PLAIN, _TORCH, min)[: len(found)],
         "first call, s": [figure(row[_PLAIN]) for row in first_calls],
         "first, accelerate": _ratios(first_calls, OURS, _PLAIN, max),
         "first, freeze": _ratios(first_calls, _FROZEN, _PLAIN, max),
@@ -109,7 +109,7 @@ def models(session: Session) -> Section | None:
         "difference": [f"{row.difference:.0e}" for row in found],
     }
     padded = (
-        [title, *cells, "", ""][: len(found) + 3] for title, cells in columns.items() if cells
+        [title, *cells, "", ""][: len(found) + 3] for title, cells in columns.items() if any(cells)
     )
     note = (
         "Speed-ups over `jax.jit`; then its first call and its memory, each followed by ours as a "
