@@ -39,6 +39,7 @@ def _entry(name: str, function: Callable[..., Any]) -> str:
 
 def ops_page() -> str:
     sections = {
+        "Whole models": {name: getattr(jd, name) for name in ("accelerate", "freeze", "explain")},
         "Ops": {name: REGISTRY[name].function for name in sorted(REGISTRY)},
         "Drop-ins": {f"nn.{name}": getattr(jd.nn, name) for name in jd.nn.__all__},
         "Back ends and export": {
