@@ -43,6 +43,11 @@ class _Terms(NamedTuple):
     def operands(self) -> list[View]:
         return [step.operand for step in self.vectors] + ([self.residual] if self.residual else [])
 
+    def folds_once_into(self, weight: View) -> bool:
+        """Scaling on each call, XLA would hold all layers' copies. A scalar is not worth one."""
+        fixed = all(x.node.fixed for x in (weight, *self.scales))
+        return fixed and any(x.labels for x in self.scales)
+
     def names(self, epilogue: Epilogue) -> list[str]:
         rest = ["residual" if self.residual else None, epilogue.activation]
         return [*names_of(self.vectors), *filter(None, rest)]
@@ -114,9 +119,7 @@ def _gemm(epilogue: Epilogue, freezing: bool) -> Match | None:
     if not options:
         return None
     weight, terms = max(options, key=lambda option: len(option[1].vectors))
-    # To scale the weights on every call, or for a mere scalar, would cost more than it saves.
-    fixed = freezing and all(x.node.fixed for x in (weight, *terms.scales))
-    if terms.scales and not (fixed and any(x.labels for x in terms.scales)):
+    if terms.scales and not (freezing and terms.folds_once_into(weight)):
         return None
     result = [*batch, *rows, *columns]
     numbers = tuple(
@@ -205,9 +208,7 @@ def _conv(epilogue: Epilogue, freezing: bool) -> Match | None:
     features = axes[numbers.out_spec[1]]
     if (terms := _terms(epilogue, features, (x.view, w.view))) is None:
         return None
-    # A scale costs a pass over the weights, unless they are frozen, and saves one over the result.
-    fixed = freezing and all(view.node.fixed for view in (w.view, *terms.scales))
-    if terms.scales and not fixed and count(node.inputs[1].shape) > count(node.shape):
+    if terms.scales and not (freezing and terms.folds_once_into(w.view)):
         return None
 
     def build(arrays: Arrays, backend: Any, activation: Any) -> Array:
