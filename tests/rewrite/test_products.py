@@ -115,10 +115,15 @@ def gradients(x, w):
 
 IMAGE, KERNEL = (2, 6, 6, 4), (3, 3, 4, 4)
 CONVOLUTIONS = {
-    "batch norm": (
+    "batch norm, whose scale folds only if frozen": (
         with_batch_norm,
         [IMAGE, KERNEL, (4,), (4,)],
-        ["conv + scale + bias + residual + relu"],
+        ["conv + bias"],
+    ),
+    "bias, residual and relu": (
+        lambda x, w, b: jax.nn.relu(nhwc(x, w) - b + 1 + x),
+        [IMAGE, KERNEL, (4,)],
+        ["conv + bias + residual + relu"],
     ),
     "a vector along the width": (
         lambda x, w, b: nhwc(x, w) * b[:, None],
