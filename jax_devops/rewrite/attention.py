@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -28,6 +29,8 @@ from jax_devops.rewrite.views import Arrays, Labels, View, atoms, size_of
 _MOST_STEPS = 8
 # The kernels take scales and caps well within float32's range.
 _LEAST, _MOST = 1e-20, 1e20
+# From here down, a bias leaves nothing of a score in float32.
+_ABSORBING = -(2.0**40)
 
 
 class _Bias(NamedTuple):
@@ -112,7 +115,7 @@ class _Attention:
     """Holds one match. Arrays are `[*batch[:split], rows or keys, *batch[split:], features]`."""
 
     def __init__(self, root: View, p: View, v: View, scores: _Scores, dtype: Any) -> None:
-        product, self.root, self.v = scores.product, root, v
+        product, self.root, self.v, self.limits = scores.product, root, v, jnp.finfo(dtype)
         steps = [(_as_fill(step, dtype), step) for step in scores.steps]
         q, k = (
             product.args if set(root.summed) & set(product.args[1].labels) else product.args[::-1]
@@ -193,11 +196,16 @@ class _Attention:
         choice = choose("attention", backend)
         out = attention_op(q, k, v, *map(optional.get, present), form=form, backend=choice)
         levels = {fill.value for fill in self.fills} if self.mask.every else set()
-        if levels - {-np.inf}:
-            if self.biases or (len(levels) > 1 and self.mask.may_hide_a_row):
-                out = self._unless_a_fill_counts(out, q, k, v, arrays)
-            elif self.mask.may_hide_a_row:
-                out = self._with_hidden_rows(out, v, arrays)
+        finite = bool(levels - {-np.inf})
+        hides_a_row = finite and self.mask.may_hide_a_row
+        if (self.biases and (finite or self.limits.bits == 16)) or (
+            hides_a_row and len(levels) > 1
+        ):
+            plain = functools.partial(self._plain, list(arrays))
+            safe = self._no_row_sinks(arrays, finite)
+            out = lax.cond(safe, lambda *_: out, jax.checkpoint(plain), q, k, v, *arrays.values())
+        elif hides_a_row:
+            out = self._with_hidden_rows(out, v, arrays)
         return self.root.write(out, self._axes(self.rows, self.values))
 
     def _shown(self, arrays: Arrays) -> Array:
@@ -213,31 +221,27 @@ class _Attention:
 
         return lax.cond(hidden.any(), mend, lambda out, _: out, out, v)
 
-    def _unless_a_fill_counts(
-        self, out: Array, q: Array, k: Array, v: Array, arrays: Arrays
-    ) -> Array:
-        """Biases may push all that a row sees as low as a fill. Plain JAX then takes over."""
-        shown, levels = (
-            self._shown(arrays),
-            lax.stop_gradient(self._apply(self.steps, None, arrays)),
-        )
+    def _no_row_sinks(self, arrays: Arrays, has_finite_fill: bool) -> Array:
+        """Biases may push all that a row sees as low as a fill, or round 16-bit scores away."""
+        shown = self._shown(arrays) if self.mask.every else np.True_
+        levels = lax.stop_gradient(self._apply(self.steps, None, arrays))
         seen, filled = (jnp.where(side, levels, -jnp.inf).max(-1) for side in (shown, ~shown))
-        margin = min(-fill.value for fill in self.fills) / 2
+        safe = jnp.ones_like(seen, bool)
+        if has_finite_fill:
+            safe &= seen >= filled + min(-fill.value for fill in self.fills) / 2
+        if self.limits.bits == 16:
+            safe &= (seen > -1 / float(self.limits.eps)) | (seen < _ABSORBING)
+        return safe.all()
 
-        # Saves only its operands, which the other branch would have to match with zeros.
-        @jax.checkpoint
-        def plain(q: Array, k: Array, v: Array, values: list[Array]) -> Array:
-            q, k, v = (jnp.moveaxis(widen(x), self.split, -2) for x in (q, k, v))
-            scores = self.scale * jnp.matmul(q, k.mT, precision="highest")
-            scores = self.cap * jnp.tanh(scores / self.cap) if self.cap else scores
-            p = jax.nn.softmax(
-                self._apply(self.steps, scores, dict(zip(arrays, values, strict=True)))
-            )
-            y = jnp.moveaxis(jnp.matmul(p, v, precision="highest"), -2, self.split)
-            return y.astype(out.dtype)
-
-        safe = (seen >= filled + margin).all()
-        return lax.cond(safe, lambda *_: out, plain, q, k, v, list(arrays.values()))
+    def _plain(self, nodes: Sequence[Node], q: Array, k: Array, v: Array, *values: Array) -> Array:
+        """Run it under `checkpoint`: the other branch would match what it saves with zeros."""
+        q, k, v = (jnp.moveaxis(widen(x), self.split, -2) for x in (q, k, v))
+        scores = self.scale * jnp.matmul(q, k.mT, precision="highest")
+        scores = self.cap * jnp.tanh(scores / self.cap) if self.cap else scores
+        scores = self._apply(self.steps, scores, dict(zip(nodes, values, strict=True)))
+        p = jax.nn.softmax(lax.reduce_precision(scores, self.limits.nexp, self.limits.nmant))
+        y = jnp.moveaxis(jnp.matmul(p, v, precision="highest"), -2, self.split)
+        return y.astype(self.dtype)
 
 
 def _without_scale(view: View) -> tuple[View, float]:

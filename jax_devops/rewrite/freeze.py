@@ -5,17 +5,18 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Literal, Primitive, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive
 from jax.interpreters import mlir
 
 from jax_devops.backend.choice import BackendName
+from jax_devops.core.dtypes import FLOATS
 from jax_devops.rewrite import jaxprs
 from jax_devops.rewrite.hoisting import Hoisted
 from jax_devops.rewrite.rewriter import Rewriter
@@ -57,6 +58,11 @@ def _constant(value: Any) -> Any:
     return array.dtype, array.shape, array.tobytes()
 
 
+def _is_finite(x: Array) -> bool:
+    shards = x.addressable_shards if FLOATS.accepts(x.dtype) else []
+    return all(np.isfinite(shard.data).all() for shard in shards)
+
+
 @jax.tree_util.register_static
 @dataclass(frozen=True, eq=False)
 class _Program:
@@ -65,6 +71,7 @@ class _Program:
     hoisted: Hoisted
     run: Callable[..., Any]
     result: Skeleton
+    folds_scales: bool
 
 
 class _Store:
@@ -80,31 +87,44 @@ class _Store:
     def _number(self, *formula: Any) -> int:
         return self._numbers.setdefault(formula, len(self._numbers))
 
-    def _numbered(self, hoisted: Hoisted) -> dict[Var, int]:
-        steps = hoisted.preparation(hoisted.stored)
-        numbers = {var: index for index, var in enumerate(hoisted.weights)}
+    def _numbered(self, steps: ClosedJaxpr, inputs: str = "weight") -> tuple[int, ...]:
+        """A number for each output."""
+        numbers = {var: self._number(inputs, i) for i, var in enumerate(steps.jaxpr.invars)}
         for var, value in jaxprs.constants(steps).items():
             numbers[var] = self._number(var.aval, _constant(value))
-        for eqn in steps.eqns:
-            operands = [
-                (x.aval, _constant(x.val)) if isinstance(x, Literal) else numbers[x]
-                for x in eqn.invars
-            ]
-            for index, var in enumerate(eqn.outvars):
-                numbers[var] = self._number(eqn.primitive, index, *eqn.params.items(), *operands)
-        return {var: numbers[var] for var in hoisted.stored}
 
-    def operands(self, program: _Program) -> list[Array]:
+        def of(x: jaxprs.Atom) -> int:
+            return self._number(x.aval, _constant(x.val)) if isinstance(x, Literal) else numbers[x]
+
+        for eqn in steps.eqns:
+            name = eqn.primitive.name
+            # Each trace has derivative rules of its own, which change no value.
+            keys = [jaxprs.BODIES[name]] if name in jaxprs.CUSTOM else sorted(eqn.params)
+            formula = *(self._structure(eqn.params[key]) for key in keys), *map(of, eqn.invars)
+            for index, var in enumerate(eqn.outvars):
+                numbers[var] = self._number(eqn.primitive, index, eqn.ctx, *formula)
+        return tuple(map(of, steps.jaxpr.outvars))
+
+    def _structure(self, param: Any) -> Any:
+        if isinstance(param, (Jaxpr, ClosedJaxpr)):
+            return self._numbered(jaxprs.closed(param), "input")
+        return tuple(map(self._structure, param)) if isinstance(param, tuple) else param
+
+    def operands(self, program: _Program) -> list[Array] | None:
+        """None if it folded scales and got an infinity, of which a product would make NaN."""
         with self._lock:
             if program not in self._operands:
-                numbers = self._numbered(program.hoisted)
-                missing = {n: var for var, n in numbers.items() if n not in self._arrays}
-                if missing:
-                    steps = program.hoisted.preparation(list(missing.values()))
+                hoisted = program.hoisted
+                numbers = self._numbered(hoisted.preparation(hoisted.stored))
+                wanted = zip(numbers, hoisted.stored, strict=True)
+                if missing := {n: var for n, var in wanted if n not in self._arrays}:
+                    steps = hoisted.preparation(list(missing.values()))
                     with jax.core.eval_context():
                         made = jax.jit(jaxprs.value_of(steps))(*self._weights)
+                        if program.folds_scales and not all(map(_is_finite, made)):
+                            return None
                     self._arrays.update(zip(missing, made, strict=True))
-                self._operands[program] = [self._arrays[n] for n in numbers.values()]
+                self._operands[program] = [self._arrays[n] for n in numbers]
             return self._operands[program]
 
     def clear(self) -> None:
@@ -120,6 +140,7 @@ class Recipe:
     backend: Any
     weights: Sequence[Any]
     params: Skeleton
+    folds_scales: bool = True
 
     def rewritten(self, args: Any, kwargs: Any) -> tuple[Traced, Rewriter]:
         """The weights are the program's first inputs."""
@@ -129,11 +150,11 @@ class Recipe:
         leaves = self.params.leaves + Skeleton.split(arrays, lambda _: True)[1].leaves
         skeleton = Skeleton(jax.tree.structure(call), leaves)
         program, result = trace("freeze", self.fn, [*self.weights, *arrays], skeleton)
-        rewrite = Rewriter(available_choice("freeze", self.backend), freezing=True)
+        rewrite = Rewriter(available_choice("freeze", self.backend), freezing=self.folds_scales)
         return Traced(rewrite(program, len(self.weights)), result), rewrite
 
     def program(self, *args: Any, **kwargs: Any) -> _Program:
-        (program, result), _ = self.rewritten(args, kwargs)
+        (program, result), rewrite = self.rewritten(args, kwargs)
         hoisted = Hoisted.of(program, len(self.weights))
         rest = jaxprs.value_of(read_in_place(hoisted.rest()))
 
@@ -141,21 +162,29 @@ class Recipe:
             return rest(*_prepared_p.bind(*prepared), *jax.tree.leaves(arguments))
 
         run.__name__ = name_of(self.fn)
-        return _Program(hoisted, jax.jit(run), result)
+        folded = any(each.match and each.match.scales_weights for each in rewrite.decisions)
+        return _Program(hoisted, jax.jit(run), result, folded)
 
 
 class Frozen(Generic[Result]):
     """What `freeze` returns. Its prepared arrays are arguments: a constant is copied by XLA."""
 
     def __init__(self, recipe: Recipe, weights: list[Array]) -> None:
-        self.recipe, self._store = recipe, _Store(weights)
+        self._store = _Store(weights)
+        self._follow(recipe)
+        weakref.finalize(self, self._store.clear)
+
+    def _follow(self, recipe: Recipe) -> None:
+        self.recipe = recipe
         # It computes nothing, but gives a program for exactly the calls that JAX would trace anew.
         self._program = jax.jit(lambda *args, **kwargs: recipe.program(*args, **kwargs))
-        weakref.finalize(self, self._store.clear)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Result:
         program = self._program(*args, **kwargs)
-        return program.result.fill(program.run(self._store.operands(program), (args, kwargs)))
+        if (prepared := self._store.operands(program)) is None:
+            self._follow(replace(self.recipe, folds_scales=False))
+            return self(*args, **kwargs)
+        return program.result.fill(program.run(prepared, (args, kwargs)))
 
     def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """As a jitted function's, with the prepared arrays as constants."""

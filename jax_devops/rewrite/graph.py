@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
+from jax_devops.core.arrays import standard_promotion
 from jax_devops.core.dtypes import BOOL, FLOATS, INTEGERS
 from jax_devops.rewrite import jaxprs
 from jax_devops.rewrite.jaxprs import Atom, Link
@@ -107,6 +108,7 @@ def evaluate(node: Node, operands: Sequence[Any]) -> Any:
         return np.asarray(ON_SCALARS[node.op](*operands, *exponent)).astype(node.dtype)[()]
 
 
+@standard_promotion()
 def _widens(source: Any, target: Any) -> bool:
     if source == target:
         return True

@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jax_devops.rewrite import jaxprs
-from jax_devops.rewrite.graph import CAST, RESHAPES, is_real
+from jax_devops.rewrite.graph import CAST, RESHAPES, count, is_real
 from jax_devops.rewrite.jaxprs import Call, Nested
 
 # The variables that are known before the call, and whether each depends on a weight.
 Known = Mapping[Var, bool]
+_MAY_FAIL = ("pure_callback", "ffi_call", "while")
 
 
-def _known(program: ClosedJaxpr, inputs: Known) -> dict[Var, bool]:
+def _size(var: Var) -> int:
+    return count(getattr(var.aval, "shape", ()))
+
+
+def _known(
+    program: ClosedJaxpr, inputs: Known, may_move: Callable[[JaxprEqn], bool] = lambda _: True
+) -> dict[Var, bool]:
     known = dict(inputs)
     for var, value in jaxprs.constants(program).items():
         if is_real(getattr(var.aval, "dtype", None)) and not isinstance(value, jax.core.Tracer):
             known[var] = False
     for eqn in program.eqns:
         operands = list(jaxprs.variables(eqn.invars))
-        if not eqn.effects and all(x in known for x in operands):
+        if not eqn.effects and all(x in known for x in operands) and may_move(eqn):
             known.update(dict.fromkeys(eqn.outvars, any(known[x] for x in operands)))
     return known
 
@@ -69,7 +76,16 @@ class _Divided(NamedTuple):
             for var, link in operands.items()
         }
         program = _out_of_bodies(program, inputs)
-        frontier = _frontier(program, _known(program, inputs))
+        sliced = {var for var, link in operands.items() if link.sliced}
+        invariant = _known(program, dict.fromkeys(inputs.keys() - sliced, True))
+        room = sum(_size(var) for var in sliced)
+
+        def may_move(eqn: JaxprEqn) -> bool:
+            """The body may never run, and a scan's steps may be far more than its layers."""
+            fits = all(var in invariant or _size(var) <= room for var in eqn.outvars)
+            return fits and eqn.primitive.name not in _MAY_FAIL
+
+        frontier = _frontier(program, _known(program, inputs, may_move))
         return cls(program, operands, [var for var in frontier if var not in inputs])
 
     def given(self, operands: Sequence[Any]) -> dict[Var, Any]:
@@ -95,7 +111,7 @@ def _scan(eqn: JaxprEqn, bodies: Sequence[_Divided], *operands: Any) -> list[Any
     def for_layer(values: list[Any]) -> list[Any]:
         return body.compute(each, whole | dict(zip(sliced, values, strict=True)))
 
-    stacked = jax.vmap(for_layer)(list(sliced.values())) if each else []
+    stacked = jax.lax.map(for_layer, list(sliced.values())) if each else []
     rest = jaxprs.with_inputs(body.program, once, each)
     return jaxprs.bind_with_constants(eqn, [rest], body.compute(once, whole), operands, stacked)
 

@@ -236,19 +236,22 @@ def with_bodies(eqn: JaxprEqn, bodies: Sequence[Body], **params: Any) -> JaxprEq
     return eqn.replace(params=eqn.params | params)
 
 
+CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 # Where more operands that all bodies take first can go, and the parameter that counts them.
 _CONSTANTS = {
     "remat2": (0, None),
     "cond": (1, None),
     "while": ("cond_nconsts", "body_nconsts"),
 }
-_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 
 
 def takes_constants(eqn: JaxprEqn) -> bool:
     """Whether `bind_with_constants` can give its bodies more."""
-    by_operand = isinstance(eqn.params.get("prevent_cse"), tuple)
-    return eqn.primitive.name in ("scan", *_CONSTANTS, *_CUSTOM) and not (eqn.effects or by_operand)
+    name, params = eqn.primitive.name, eqn.params
+    by_operand = isinstance(params.get("prevent_cse"), tuple) or (
+        name == "custom_vjp_call" and (params["num_consts"] or params["symbolic_zeros"])
+    )
+    return name in ("scan", *_CONSTANTS, *CUSTOM) and not (eqn.effects or by_operand)
 
 
 def linked(body: ClosedJaxpr, operands: Sequence[Any]) -> dict[Var, Any]:
@@ -275,10 +278,17 @@ def bind_with_constants(
         carry, xs = operands[consts : consts + carries], operands[consts + carries :]
         last, ys = jax.lax.scan(step, list(carry), [*xs, *stacked], **options)
         return [*last, *ys]
-    if eqn.primitive.name in _CUSTOM:
+    if eqn.primitive.name == "custom_jvp_call":
         skipped = len(first)
         run = differentiated_as(lambda *xs: bind(eqn, *xs[skipped:]), value_of(bodies[0]))
         return run(*first, *operands)
+    if eqn.primitive.name == "custom_vjp_call":
+        both = jax.custom_vjp(lambda more, xs: value_of(bodies[0])(*more, *xs))
+        both.defvjp(
+            lambda _, xs: jax.vjp(lambda xs: list(bind(eqn, *xs)), xs),
+            lambda vjp, cotangents: (None, *vjp(cotangents)),
+        )
+        return both(first, operands)
     at, counter = _CONSTANTS[eqn.primitive.name]
     at = eqn.params[at] if isinstance(at, str) else at
     new = [like(old.body, body) for old, body in zip(nested(eqn), bodies, strict=True)]

@@ -151,7 +151,10 @@ def switch(view: View, depth: int = _DEEPEST) -> Switch | None:
         off, on = array.min(), array.max()
         return Switch(Test(view, on), off, on) if ((array == on) | (array == off)).all() else None
     if depth and (outer := _inside(view)) and (found := switch(outer, depth - 1)):
-        return found._replace(test=Test(view, found.on))
+        # The body can only test for a level of 0, since XLA may round another one differently.
+        for zero, other in ((found.on, found.off), (found.off, found.on)):
+            if zero == 0:
+                return Switch(Test(view, zero), other, zero)
     if depth and view.scalar is None and node.op in (*ON_SCALARS, "select_n") and view.args:
         # A cast between floats is a step of its own here, since it may round a value.
         args = [View(node.inputs[0], view.labels)] if node.op == CAST else view.args
@@ -206,7 +209,10 @@ def _from_outside(test: Test, outer: View, depth: int) -> list[Condition]:
     """A body can use only those conditions of the enclosing graph that read nothing."""
     levels = switch(outer)
     assert levels is not None
-    every = conditions(outer, levels.on if test.equal else levels.off, depth - 1)
+    wanted = [x for x in (levels.on, levels.off) if (x == test.value) == test.equal]
+    if len(wanted) != 1:
+        return [test]
+    every = conditions(outer, wanted[0], depth - 1)
     static: list[Condition] = [each for each in every if each.view is None]
     return static if len(static) == len(every) else [*static, test]
 

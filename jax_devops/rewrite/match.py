@@ -40,6 +40,7 @@ class Match:
     # The arithmetic of the call, and of one of the examples that its kernel takes in turn.
     flops: int
     flops_per_example: int
+    scales_weights: bool = False
 
 
 def common_dtype(*views: View) -> Any:

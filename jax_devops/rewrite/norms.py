@@ -132,7 +132,8 @@ def _norm(epilogue: Epilogue, spread: _Spread, epsilon: float) -> Match | None:
     scaling = list(itertools.takewhile(lambda step: step.op in ("mul", "div"), steps))
     found = {step: _deviation(step.operand, spread) for step in scaling if step.op == "mul"}
     data = next((step for step, deviation in found.items() if deviation), None)
-    if data is None or any(step.op == "over" for step in steps):
+    # A scale after a bias would turn an infinite result into NaN.
+    if data is None or any(step.op not in ("add", "sub") for step in steps[len(scaling) :]):
         return None
     x, along = found[data]  # type: ignore[misc]
     vectors = [step for step in steps if step is not data]

@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_devops.ops.conv import conv
 from jax_devops.ops.pooling import avg_pool, max_pool
 from jax_devops.rewrite.activations import epilogues
 from jax_devops.rewrite.counts import flops_of
@@ -35,17 +37,27 @@ class _Windows:
             raise Miss("our kernels take windows on one to three neighbouring axes")
         self.start, self.stop = sliding[0], sliding[-1] + 1
         window, stride, padding = zip(*axes[self.start : self.stop], strict=True)
+        if any(map(jax.export.is_symbolic_dim, jax.tree.leaves(axes))):
+            raise Miss("its window has a symbolic size")
         self.last = math.prod(shape[self.stop :]) != 1
         spatial = _SPATIAL[len(window)]
         layout = f"N{spatial}C" if self.last else f"NC{spatial}"
-        self.options = {"window": window, "stride": stride, "padding": padding, "layout": layout}
-        self.size = math.prod(window)
+        self.window, self.options = window, {"stride": stride, "padding": padding, "layout": layout}
 
     def images(self, x: Array) -> Array:
         before, image = x.shape[: self.start], x.shape[self.start : self.stop]
         if self.last:
             return lax.reshape(x, (math.prod(before), *image, math.prod(x.shape[self.stop :])))
         return lax.reshape(x, (math.prod(before[:-1]), math.prod(before[-1:]), *image))
+
+    def run(self, op: str, x: Array, backend: Any) -> Array:
+        options: Any = self.options | {"backend": backend}
+        if op != "conv":
+            return (max_pool if op == "max_pool" else avg_pool)(x, self.window, **options)
+        # A mean times its size would not give a count exactly.
+        channels = x.shape[-1 if self.last else 1]
+        shape = (*self.window, 1, channels) if self.last else (channels, 1, *self.window)
+        return conv(x, jnp.ones(shape, x.dtype), groups=channels, precision="highest", **options)
 
 
 def pool(anchor: Node, _freezing: bool) -> Iterator[Match]:
@@ -55,12 +67,12 @@ def pool(anchor: Node, _freezing: bool) -> Iterator[Match]:
     axes = [fresh_axes(node) for node in anchor.inputs]
     operands = [View(node, sum(each, ())) for node, each in zip(anchor.inputs, axes, strict=True)]
     root = result = View.of(anchor)
-    factor = windows.size if anchor.op == "reduce_window_sum" else 1
-    for epilogue in epilogues(anchor) if factor != 1 else ():
+    op, size = "conv" if anchor.op == "reduce_window_sum" else "max_pool", math.prod(windows.window)
+    for epilogue in epilogues(anchor) if op == "conv" else ():
         total, scale = epilogue.root.unscaled()
         only_scales = total.source.node is anchor and epilogue.root.node.size == anchor.size
-        if only_scales and epilogue.anchor.axes and is_close(scale * factor, 1, anchor.dtype):
-            root, result, factor = epilogue.root, epilogue.anchor, 1
+        if only_scales and epilogue.anchor.axes and is_close(scale * size, 1, anchor.dtype):
+            root, result, op = epilogue.root, epilogue.anchor, "avg_pool"
             break
     dtype = common_dtype(root, *operands)
 
@@ -69,15 +81,14 @@ def pool(anchor: Node, _freezing: bool) -> Iterator[Match]:
             windows.images(view.read(arrays, each, sum(each, ())).astype(dtype))
             for view, each in zip(operands, axes, strict=True)
         )
-        op: Any = avg_pool if anchor.op == "reduce_window_sum" else max_pool
-        run = functools.partial(op, **windows.options, backend=backend)
+        run = functools.partial(windows.run, op, backend=backend)
         y = jax.vjp(run, x)[1](*cotangent)[0] if cotangent else run(x)
         assert result.axes is not None
-        return root.write(lax.reshape(y if factor == 1 else y * factor, anchor.shape), result.axes)
+        return root.write(lax.reshape(y, anchor.shape), result.axes)
 
     flops = flops_of(anchor.eqn)
     yield Match(
-        op="avg_pool" if anchor.op == "reduce_window_sum" else "max_pool",
+        op=op,
         extras=["gradient"] * (len(operands) - 1),
         root=root,
         operands=operands,

@@ -166,6 +166,7 @@ def _gemm(epilogue: Epilogue, freezing: bool) -> Match | None:
         first=product.node,
         flops=flops,
         flops_per_example=flops // count([size_of(batch)]),
+        scales_weights=bool(terms.scales),
     )
 
 
@@ -241,4 +242,5 @@ def _conv(epilogue: Epilogue, freezing: bool) -> Match | None:
         first=node,
         flops=flops,
         flops_per_example=flops,
+        scales_weights=bool(terms.scales),
     )

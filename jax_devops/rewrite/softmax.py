@@ -67,8 +67,11 @@ def _has_true_derivative(node: Node, found: Softmax) -> bool:
     def call(x: Array) -> Array:
         return jaxprs.bind(eqn, x)[0]
 
-    with eqn.ctx.manager:
-        rule = jax.make_jaxpr(lambda x, t: jax.jvp(call, [x], [t]))(x, x)
+    try:
+        with eqn.ctx.manager:
+            rule = jax.make_jaxpr(lambda x, t: jax.jvp(call, [x], [t]))(x, x)
+    except Exception:  # A rule may raise anything, in a program that never asks for it.
+        return False
     graph = Graph(jaxprs.without_jits(rule))
     (x_node, t), (y, tangent), labels = graph.inputs, graph.outputs, found.x.labels
     again = _spelled_out(View(y, labels)) or _in_body(View(y, labels))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +33,8 @@ def is_array(leaf: Any) -> bool:
 
 def _stays_the_same(leaf: Any) -> bool:
     """Whether it is a value or a function, and not an object whose attributes may change."""
+    if isinstance(leaf, MethodType):
+        return _stays_the_same(leaf.__self__)
     if type(leaf).__hash__ is object.__hash__:
         return hasattr(leaf, "__name__")
     try:

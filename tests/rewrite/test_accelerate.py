@@ -170,6 +170,7 @@ def test_weak_types_and_strict_modes(args):
     assert jax.typeof(accelerate(layer)(weak, weak)) == jax.typeof(layer(weak, weak))
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         check(lambda x, w: block(x[0], w), args, BLOCK)
+        check(lambda x, w: x[0] @ w.astype("bfloat16").astype("float32"), args, ["gemm"])
 
 
 def test_names_and_lines_reach_the_compiler(args):
@@ -204,8 +205,13 @@ def test_an_object_that_changes_between_calls_is_read_again(args):
         def __call__(self, x):
             return layer(x, self.w)
 
+        def method(self, x):
+            return layer(x, self.w)
+
     model, (x, w) = Model(), args
+    call = accelerate(lambda method, x: method(x))
     for model.w in (w, -w):
+        assert_close(call(model.method, x), layer(x, model.w))
         assert_close(model(x), layer(x, model.w))
 
 

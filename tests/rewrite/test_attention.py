@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from tests.rewrite.harness import accelerate, calls, check, normal, reasons
+from tests.rewrite.harness import accelerate, assert_close, calls, check, normal, reasons
 
 N = 6
 LOWEST = float(np.finfo(np.float32).min)
@@ -176,3 +176,30 @@ def test_a_mask_from_outside_a_loop_is_still_known(padded):
 
     expected = "attention + causal" + " + mask" * padded
     check(fn, [*qkv(), np.arange(N) % 4 > 0], [expected] * 2)
+
+
+def test_a_mask_from_outside_is_not_tested_against_a_rounded_level():
+    def fn(q, k, v, padding):
+        layer = jax.checkpoint(masked(lambda bias: bias == 0))
+        return layer(q, k, v, padding * -1e9 / 128**0.5)
+
+    check(fn, [*qkv(), np.arange(N) > 3], ["attention + mask"])
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [("float16", -65504), ("bfloat16", -1e4)])
+def test_a_bias_that_rounds_a_row_of_narrow_scores_away(dtype, fill):
+    def fn(q, k, v, mask):
+        return jax.nn.softmax(q @ k.mT + jnp.where(mask, 0, fill).astype(dtype)) @ v
+
+    q, k, v = normal(*[(N, 4)] * 3, dtype=jnp.dtype(dtype))
+    mask = np.tri(N, k=-1, dtype=bool)
+    assert calls(accelerate(fn), q, k, v, mask) == ["attention + bias"]
+    assert_close(accelerate(fn)(q, k, v, mask), jax.jit(fn)(q, k, v, mask), 2)
+    assert_close(accelerate(fn)(q, k, v, mask)[0], jnp.mean(v, 0), 2)
+
+
+def test_a_softmax_without_a_derivative_still_runs():
+    softmax = jax.custom_jvp(by_hand)
+    softmax.defjvp(lambda *_: 1 / 0)
+    fn = attend(softmax=softmax)
+    assert_close(accelerate(fn)(*qkv()), fn(*qkv()))

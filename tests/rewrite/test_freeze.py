@@ -35,6 +35,7 @@ own_gradient.defvjp(lambda *xs: jax.vjp(layer, *xs), lambda vjp, t: vjp(2 * t))
 FORMS = {
     "plain": lambda w, x: layer(layer(x, w[0]), w[1]),
     "jit with a constant": jax.jit(lambda w, x: layer(x, w[0] * np.arange(4.0))),
+    "a call on the weights": lambda w, x: layer(x, jax.nn.relu(w[0])),
     "scan": stacked,
     "while": looped,
     "cond": lambda w, x: lax.cond(x.sum() > 0, lambda: layer(x, w[0]), lambda: layer(-x, w[1])),
@@ -76,6 +77,53 @@ def test_a_norm_folds_into_large_weights_only_when_frozen():
     assert calls(jd.accelerate(fn, backend="cpu"), params, x) == ["conv", "gemm"]
     assert_close(run(x), fn(params, x))
     assert "multiply" not in run.lower(x).as_text()
+
+
+def test_an_infinite_scale_is_not_folded():
+    def fn(params, x):
+        return jax.nn.relu((x @ params[0] + 1) / params[1])
+
+    w, x = normal((4, 4), (9, 4))
+    params = w, np.arange(4, dtype=np.float32)
+    np.testing.assert_allclose(
+        jd.freeze(fn, params, backend="cpu")(x), jax.jit(fn)(params, x), 1e-4
+    )
+
+
+def test_a_weight_is_not_stored_for_each_step():
+    def fn(w, x):
+        return lax.scan(lambda x, t: (x @ (w * jnp.cos(t)) / 8, None), x, w[0, :9])[0]
+
+    w, x = map(jnp.asarray, normal((64, 64), (2, 64)))
+    before, run = live(), jd.freeze(fn, w)
+    run(x)
+    assert live() - before < w.nbytes
+    assert_close(run(x), fn(w, x), 4)
+
+
+def test_each_layer_keeps_its_random_numbers():
+    def fn(keys, x):
+        return lax.scan(lambda x, key: (x + jax.random.normal(key), None), x, keys)[0]
+
+    keys = jax.random.split(jax.random.key(0, impl="rbg"), 3)
+    assert_close(jd.freeze(fn, keys)(jnp.ones(())), fn(keys, jnp.ones(())))
+
+
+def test_a_callback_in_a_branch_waits_for_the_branch():
+    seen = []
+
+    def fn(w, taken):
+        return lax.cond(taken, lambda: jax.pure_callback(seen.append, w, w), lambda: w)
+
+    assert jd.freeze(fn, jnp.ones(()))(False) == 1 and not seen
+
+
+def test_a_mesh_does_not_stick():
+    w, x = normal((4, 4), (4, 4))
+    run = jd.freeze(lambda w, x: layer(x, w), w)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))):
+        run(jax.device_put(x, jax.P("data")))
+    assert_close(run(jax.device_put(x, jax.devices()[0])), layer(x, w))
 
 
 def test_weights_are_neither_copied_nor_kept():

@@ -168,9 +168,9 @@ def pooled(x, op, window, padding="SAME"):
 POOLS = {
     "max": (lambda x: pooled(x, lax.max, (1, 3, 2, 1)), ["max_pool"]),
     "channels first": (lambda x: pooled(x, lax.max, (1, 1, 2, 3)), ["max_pool"]),
-    "no batch": (lambda x: pooled(x, lax.add, (2, 1, 2, 1)), ["avg_pool"]),
+    "no batch": (lambda x: pooled(x, lax.add, (2, 1, 2, 1)), ["conv"]),
     "mean": (lambda x: pooled(x, lax.add, (1, 2, 2, 1)) / 4, ["avg_pool"]),
-    "not the mean": (lambda x: pooled(x, lax.add, (1, 2, 2, 1)) / 3, ["avg_pool"]),
+    "not the mean": (lambda x: pooled(x, lax.add, (1, 2, 2, 1)) / 3, ["conv"]),
     "four axes": (lambda x: pooled(x, lax.add, (2, 2, 2, 2)), []),
     "derived gradient": (
         lambda x: jax.vjp(lambda x: pooled(x, lax.max, (1, 2, 2, 1)), x)[1](x[:, :3, :3] + 9)[0],
@@ -183,6 +183,20 @@ POOLS = {
 def test_pools_with_ties(name):
     fn, expected = POOLS[name]
     check(fn, [normal((2, 5, 6, 4))[0].round()], expected)
+
+
+def test_a_window_counts_exactly():
+    def fn(x):
+        return lax.reduce_window(x, 0.0, lax.add, (5, 5), (1, 1), "SAME")
+
+    x = np.float32(normal((32, 32))[0] > 0)
+    np.testing.assert_array_equal(accelerate(fn)(x), fn(x))
+
+
+def test_a_window_of_symbolic_size_stays():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2, h, w, 4"), np.float32)
+    fn = accelerate(lambda x: pooled(x, lax.add, (1, *x.shape[1:3], 1), "VALID"))
+    assert "symbolic" in reasons(fn, x)
 
 
 def test_narrow_weights_are_not_widened():

@@ -79,6 +79,13 @@ def test_vmap_over_the_index(args):
     assert_close(got, want)
 
 
+def test_a_custom_vjp_is_mapped_and_then_differentiated(args):
+    def gradients(fn):
+        return jax.grad(lambda w, x: jax.vmap(fn, (None, 0))(w, x[:, None]).sum(), (0, 1))(*args)
+
+    assert_close(gradients(accelerate(FORMS["custom_vjp"])), gradients(FORMS["custom_vjp"]))
+
+
 def test_transposition(args):
     def transposed(wrap):
         linear = wrap(lambda w, x: x @ w[1])
