@@ -1,7 +1,10 @@
-"""The cores and the instruction set that every contender gets."""
+"""The cores and the instruction set that every contender gets, and the memory that it takes."""
 
+import ctypes
+import gc
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -35,3 +38,17 @@ def in_new_process(module: str, function: str, *arguments: Any, core_count: int 
     command = [sys.executable, "-c", code, json.dumps(arguments)]
     done = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True)
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def peak_memory() -> int:
+    """The most bytes that were resident."""
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kibibytes)
+
+
+def reset_peak_memory() -> int:
+    """Gives free memory back, so that reusing it counts. Returns the bytes that stay resident."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_memory()

@@ -14,6 +14,7 @@ import numpy as np
 
 import jax_devops as jd
 from benchmarks import agreement
+from benchmarks.machine import in_new_process, peak_memory, reset_peak_memory
 from benchmarks.networks import MODELS, Model, Size
 from benchmarks.report import Race, Section, milliseconds, ratio
 from benchmarks.session import Session
@@ -24,6 +25,7 @@ from jax_devops.cli.timing import Contender, race
 T = TypeVar("T")
 
 _PLAIN, _FROZEN, _TORCH = "XLA", "freeze", "PyTorch"
+_BOTH = _PLAIN, OURS
 _DEEPER = 10
 
 
@@ -45,24 +47,35 @@ def _from_cold(work: Callable[[], T]) -> tuple[T, float]:
     return result, time.perf_counter() - begin
 
 
+def _compiled(model: Model, contender: str, *arguments: Any) -> Callable[[], Any]:
+    """It outlives JAX's caches."""
+    fn = jd.accelerate(model.fn) if contender == OURS else model.fn
+    return functools.partial(jax.jit(fn).lower(*arguments).compile(), *arguments)
+
+
+def memory_of_a_call(name: str, contender: str) -> int:
+    model = MODELS[name](Size())
+    run = _compiled(model, contender, *jax.block_until_ready(model.arguments()))
+    idle = reset_peak_memory()
+    jax.block_until_ready(run())
+    return peak_memory() - idle
+
+
 def _measure(name: str, session: Session) -> _Measured:
     model = MODELS[name](Size())
     params, *args = jax.block_until_ready(model.arguments())
-    memory = {}
+    memory = {each: in_new_process(__name__, "memory_of_a_call", name, each) for each in _BOTH}
 
     def first(contender: str) -> tuple[Contender, Any]:
+        start: Callable[[], Any]
         if contender == _FROZEN:
             start = functools.partial(jd.freeze(model.fn, params), *args)
         else:
-            fn = jd.accelerate(model.fn) if contender == OURS else model.fn
-            compiled = jax.jit(fn).lower(params, *args).compile()  # It outlives JAX's caches.
-            sizes: Any = compiled.memory_analysis()
-            memory[contender] = sizes.temp_size_in_bytes + sizes.output_size_in_bytes
-            start = functools.partial(compiled, params, *args)
+            start = _compiled(model, contender, params, *args)
         return Contender(contender, start, jax.block_until_ready), jax.block_until_ready(start())
 
     field, results, first_call = [], [], {}
-    for each in (_PLAIN, OURS) if model.training else (_PLAIN, OURS, _FROZEN):
+    for each in _BOTH if model.training else (*_BOTH, _FROZEN):
         (contender, result), first_call[each] = _from_cold(functools.partial(first, each))
         field.append(contender)
         results.append(result)
@@ -113,8 +126,8 @@ def models(session: Session) -> Section | None:
     )
     note = (
         "Speed-ups over `jax.jit`; then its first call and its memory, each followed by ours as a "
-        "multiple. A first call includes tracing, compiling and `freeze` itself. Memory is XLA's "
-        "count of temporaries and results."
+        "multiple. A first call includes tracing, compiling and `freeze` itself. Memory is the "
+        "resident peak of a compiled call in a new process, above its arguments."
     )
     races = [
         Race(row.name, {k: v for k, v in row.seconds.items() if k != _FROZEN}) for row in found

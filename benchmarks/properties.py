@@ -1,13 +1,11 @@
 """Suites that compare our kernels with themselves: by dtype, threads and size, and their memory."""
 
-import re
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from benchmarks.machine import cores, in_new_process
+from benchmarks.machine import cores, in_new_process, peak_memory, reset_peak_memory
 from benchmarks.report import Section, milliseconds, ratio
 from benchmarks.session import Session, cpu
 from jax_devops.cli import contenders
@@ -153,19 +151,14 @@ _LONG = attention_sample(4, 16384, 16384, 64, causal=True)
 _MEMORY = {str(case): case for case in (_LONG, _LONG.using(backward=True))}
 
 
-def _status_bytes(field: str) -> int:
-    (kibibytes,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
-    return 1024 * int(kibibytes)
-
-
 def peak_above_idle(name: str) -> int:
     """Bytes of resident memory, with operands, results and compilation."""
     case: Sample = _MEMORY[name]
     jnp.negative(jnp.ones(8)).block_until_ready()
-    idle = _status_bytes("VmRSS")
+    idle = reset_peak_memory()
     (contender,) = contenders.ours(case, "cpu", cpu())
     results = contender.result()
-    peak = _status_bytes("VmHWM")
+    peak = peak_memory()
     # The first rows of causal attention see only the first keys, which is cheap to check.
     first = {key: x[..., :512, :] for key, x in case.arrays().items()}
     got = (results["result"] if case.backward else results)[..., :512, :]
