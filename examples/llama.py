@@ -137,4 +137,4 @@ def step(
     x = weights["embed_tokens"][tokens].astype(jnp.float32)
     x, cache = lax.scan(layer, x, (weights["layers"], cache))
     x = rms_norm(x[:, -1], weights["norm"], config.rms_norm_eps)
-    return x @ weights.get("lm_head", weights["embed_tokens"]).T, cache
+    return x @ weights["lm_head" if "lm_head" in weights else "embed_tokens"].T, cache

@@ -194,7 +194,7 @@ class _Attention:
         cap = self.cap and Real(self.cap)
         form = Form(Real(self.scale), causal, self.split - q.ndim, present, self.mask.window, cap)
         choice = choose("attention", backend)
-        out = attention_op(q, k, v, *map(optional.get, present), form=form, backend=choice)
+        out = attention_op(q, k, v, *(optional[x] for x in present), form=form, backend=choice)
         levels = {fill.value for fill in self.fills} if self.mask.every else set()
         finite = bool(levels - {-np.inf})
         hides_a_row = finite and self.mask.may_hide_a_row

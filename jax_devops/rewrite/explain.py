@@ -86,7 +86,8 @@ def _is_library(path: str) -> bool:
 
 def _source(decision: Decision) -> str:
     """The innermost line of the user's own, or else of a library that is built on JAX."""
-    tracebacks = [eqn.source_info.traceback for eqn in (decision.eqn, *decision.within[::-1])]
+    eqns = decision.eqn, *decision.within[::-1]
+    tracebacks: list[Any] = [eqn.source_info.traceback for eqn in eqns]
     frames = [frame for each in tracebacks if each is not None for frame in each.frames]
     own = [frame for frame in frames if not _is_library(frame.file_name)]
     others = [frame for frame in frames if not frame.file_name.startswith(_FRAMEWORK)]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr, DropVar, JaxprEqn, Literal, Var, no_effects
+from jax.extend.core import ClosedJaxpr, DropVar, JaxprEqn, Literal, Var, jaxpr_as_fun, no_effects
 
 Atom = Var | Literal
 # A Jaxpr or a ClosedJaxpr, which newer JAX no longer tells apart.
@@ -78,7 +78,7 @@ def with_inputs(
 
 
 def value_of(program: ClosedJaxpr) -> Callable[..., Any]:
-    return jax.extend.core.jaxpr_as_fun(program)
+    return jaxpr_as_fun(program)
 
 
 def bind(eqn: JaxprEqn, *operands: Any) -> Any:
@@ -238,7 +238,7 @@ def with_bodies(eqn: JaxprEqn, bodies: Sequence[Body], **params: Any) -> JaxprEq
 
 CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 # Where more operands that all bodies take first can go, and the parameter that counts them.
-_CONSTANTS = {
+_CONSTANTS: dict[str, tuple[Any, str | None]] = {
     "remat2": (0, None),
     "cond": (1, None),
     "while": ("cond_nconsts", "body_nconsts"),

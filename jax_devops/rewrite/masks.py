@@ -140,7 +140,7 @@ class Switch(NamedTuple):
 
 def _inside(view: View) -> View | None:
     """An input of a body, as the enclosing graph has it."""
-    return view.node.outer and View(view.node.outer, view.labels)
+    return View(view.node.outer, view.labels) if view.node.outer else None
 
 
 def switch(view: View, depth: int = _DEEPEST) -> Switch | None:

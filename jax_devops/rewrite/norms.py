@@ -65,7 +65,7 @@ def _spread(view: View) -> _Spread | None:
         return None
     if view.op == "sub":  # mean(x * x) - mean(x) ** 2
         root = _squared(view.args[1])
-        same = _span(x, root and _mean(root)) == frozenset(atoms(squares.along))
+        same = _span(x, _mean(root) if root else None) == frozenset(atoms(squares.along))
         return _Spread(_Mean(x, squares.along), True) if same else None
     if (found := _centered(x)) and _span(*found) == frozenset(atoms(squares.along)):
         return _Spread(_Mean(found[0], squares.along), True)

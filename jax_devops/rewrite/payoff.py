@@ -39,7 +39,7 @@ _LEFT_ON_GPUS |= {"gemm": _VENDORS, "conv": _VENDORS, "conv_transpose": _VENDORS
 
 def target(choice: Choice) -> Backend:
     """The back end that an op would run on, on JAX's default device."""
-    device = jax.config.jax_default_device
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
     if device.platform == "gpu":

@@ -145,7 +145,7 @@ def _gemm(epilogue: Epilogue, freezing: bool) -> Match | None:
             read(rhs, right),
             permutation=[result.index(label) for label in order],
             bias=terms.folded(arrays, axes)[1],
-            residual=terms.residual and terms.residual.read(arrays, axes),
+            residual=terms.residual.read(arrays, axes) if terms.residual else None,
             activation=activation,
             backend=backend,
             dimension_numbers=numbers,
@@ -216,6 +216,7 @@ def _conv(epilogue: Epilogue, freezing: bool) -> Match | None:
         weights, (scale, bias) = w.read(arrays), terms.folded(arrays, [features], features)
         if scale is not None:
             weights *= jnp.expand_dims(scale, [i for i in range(weights.ndim) if i != w.spec[0]])
+        residual = terms.residual
         changed = {
             "dimension_numbers": numbers._replace(lhs_spec=x.spec, rhs_spec=w.spec),
             "preferred_element_type": None,
@@ -224,7 +225,7 @@ def _conv(epilogue: Epilogue, freezing: bool) -> Match | None:
             x.read(arrays).astype(terms.dtype),
             weights.astype(terms.dtype),
             bias=None if bias is None else bias.astype(terms.dtype),
-            residual=terms.residual and terms.residual.read(arrays, axes).astype(terms.dtype),
+            residual=residual.read(arrays, axes).astype(terms.dtype) if residual else None,
             activation=activation,
             backend=backend,
             **params | changed,

@@ -22,10 +22,10 @@ _INDEX = jax.core.ShapedArray((), np.dtype(np.int32))
 
 
 class _Place(NamedTuple):
-    """Of a value whose elements are those of `stack[index]`, in their order."""
+    """Of a value whose elements are those of `stack[layer]`, in their order."""
 
     stack: Atom
-    index: Atom
+    layer: Atom
 
 
 def _keeps_elements(eqn: JaxprEqn) -> bool:
@@ -61,7 +61,7 @@ def _is_plain(stack: Any) -> bool:
 def _within(eqn: JaxprEqn, places: Mapping[Var, _Place], steady: Collection[Var]) -> Call | None:
     """The bodies take the stacks and indices as constants, and a scan's also its step."""
     nested, step = jaxprs.nested(eqn), Var(_INDEX)
-    links = [link for link in nested[0].links if link and isinstance(link.operand, Var)]
+    links: list[Any] = [link for link in nested[0].links if link and isinstance(link.operand, Var)]
     outer = [
         x
         for link in links

@@ -106,6 +106,7 @@ def trace(caller: str, fn: Any, arrays: Sequence[Any], invocation: Skeleton) -> 
 
     def flat(*tracers: Any) -> list[Any]:
         call = invocation.fill(tracers)
+        tree: Any
         before, tree = jax.tree.flatten(call)
         outputs, result = Skeleton.split(
             (fn if call.fn is None else call.fn)(*call.args, **call.kwargs)

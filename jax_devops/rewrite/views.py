@@ -243,8 +243,10 @@ class View:
         while True:
             if found := view.beside_scalar("mul"):
                 view, step = found
-            elif view.op == "div" and view.args[1].scalar and FLOATS.accepts(view.node.dtype):
-                view, step = view.args[0], 1 / view.args[1].scalar
+            elif (
+                view.op == "div" and (by := view.args[1].scalar) and FLOATS.accepts(view.node.dtype)
+            ):
+                view, step = view.args[0], 1 / by
             elif view.op == "neg":
                 view, step = view.args[0], -1
             else:

@@ -40,6 +40,11 @@ def _as_stored(call):
     return calls.program_of(call.name, function, call.shapes) if function else call
 
 
+class _OnTheCpu(calls.Program):
+    def runs_on(self, backend):
+        return backend == "cpu"
+
+
 def _in_a_stack(x, layers):
     """Only where no derivative is taken does `accelerate` use the attribute `stacked`."""
     return x * jd.accelerate(lambda x, layers: x @ layers[1])(*jax.lax.stop_gradient((x, layers)))
@@ -86,7 +91,7 @@ _GAINED = {
 CALLS = [
     *map(_as_stored, calls.FOR_EVERY_TARGET),
     *(calls.sample_program(name, sample) for name, sample in _GAINED.items()),
-    calls.program_of("stacked", _in_a_stack, [(calls.BATCH, 6), (3, 6, 6)]),
+    _OnTheCpu(**vars(calls.program_of("stacked", _in_a_stack, [(B, 6), (3, 6, 6)]))),
 ]
 
 
