@@ -81,7 +81,7 @@ def attention_backward(session: Session) -> Section | None:
 
 
 def layers_backward(session: Session) -> Section | None:
-    """norms, pools and conv_transpose with their gradients"""
-    ops = (*_NORMS_AND_POOLS, "conv_transpose")
+    """norms, pools and those kinds of conv with their gradients"""
+    ops = (*_NORMS_AND_POOLS, "conv", "conv_transpose")
     cases = [case.using(backward=True) for case in workloads.OTHERS if case.op in ops]
     return _compare(session, "Forward and backward: layers", cases)
