@@ -108,7 +108,7 @@ def conv_general_dilated(
         pads = lax.padtype_to_pads(image, spans, steps["window_strides"], padding)
     else:
         paired = np.shape(padding) == ((spatial, 2) if spatial else (0,))
-        check.require(paired, "padding", f"hold {spatial} pairs", padding)
+        check.require(paired, "the padding argument", f"hold {spatial} pairs", padding)
         pads = [(check.integer("padding", a), check.integer("padding", b)) for a, b in padding]
     wanted = preferred_element_type
     params: dict[str, Any] = {

@@ -52,10 +52,12 @@ LAYERS = {
     "winograd, odd channels": ((3, 29, 18, 19), 35, 3, {"padding": ((2, 0), (0, 5))}),
     "winograd, many weights": ((2, 131, 8, 7), 70, 3, {"padding": 1}),
     "winograd, several rounds": ((1, 32, 4, 600), 160, 3, {"padding": 1}),
+    "winograd in four phases": ((2, 35, 18, 27), 48, 4, {"stride": 2, "padding": 1}),
     "phases with long rows": ((1, 70, 5, 53), 133, 3, {"stride": 2, "padding": 1}),
     "phases with a winograd one": ((1, 33, 9, 50), 6, 5, {"stride": 2, "padding": 2}),
     "one window": ((3, 18, 4, 6), 21, (4, 5), {"stride": 2}),
     "1-D, rows cut into boxes": ((2, 34, 1601), 37, 5, {"stride": 3, "padding": 2}),
+    "1-D, winograd": ((2, 48, 301), 37, 3, {"padding": ((2, 1),)}),
     "3-D, pointwise": ((2, 19, 3, 2, 5), 35, 1, {}),
     "3-D with a stride": ((2, 20, 7, 6, 9), 34, (3, 2, 3), {"stride": 2, "padding": 1}),
     "3-D, depthwise": (

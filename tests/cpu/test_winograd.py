@@ -17,6 +17,9 @@ from tests.table.conv import conv
 on_cpu = functools.partial(jd.conv, padding=1, backend="cpu")
 # The first shares its weights among threads, and the second its inputs.
 each_shape = pytest.mark.parametrize("shape", [(1, 64, 32, 32), (2, 131, 8, 7)])
+each_window = pytest.mark.parametrize(
+    "window", [(3, 3), *(pytest.param(w, marks=pytest.mark.ci) for w in [(2, 2), (1, 3)])], ids=str
+)
 
 
 @pytest.fixture(autouse=True)
@@ -25,10 +28,10 @@ def _winograd():
         yield
 
 
-def operands(shape, mean=0):
+def operands(shape, window=(3, 3), mean=0):
     rng = np.random.default_rng(0)
     x = rng.standard_normal(shape, np.float32) + np.float32(mean)
-    return x, rng.standard_normal((64, shape[1], 3, 3), np.float32)
+    return x, rng.standard_normal((64, shape[1], *window), np.float32)
 
 
 def exact(x, w):
@@ -43,33 +46,37 @@ def assert_each_output_is_as_right_as_its_own_window(x, w):
 
 
 @pytest.mark.parametrize("shape", [(2, 64, 28, 28), (1, 512, 12, 12)])
+@each_window
 @pytest.mark.parametrize("mean", [0, 3])
-def test_it_is_accurate_in_norm(shape, mean):
-    x, w = operands(shape, mean)
+def test_it_is_accurate_in_norm(shape, window, mean):
+    x, w = operands(shape, window, mean)
     expected = exact(x, w)
     for isa, y in products.on_each_isa(on_cpu, x, w):
         assert np.linalg.norm(y - expected) < 1e-5 * np.linalg.norm(expected), isa
 
 
 @each_shape
+@each_window
 @pytest.mark.parametrize("value", [1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e9, -1e37, 3e38, np.inf, np.nan])
-def test_an_extreme_input_reaches_only_its_own_windows(shape, value):
-    x, w = operands(shape)
+def test_an_extreme_input_reaches_only_its_own_windows(shape, window, value):
+    x, w = operands(shape, window)
     x[0, 1, 5, 5] = value
     assert_each_output_is_as_right_as_its_own_window(x, w / 8)
 
 
 @each_shape
+@each_window
 @pytest.mark.parametrize("fill", [0, 1e-6, 1e4, 1e9, 1e35])
 @pytest.mark.parametrize("region", [np.s_[2:, 3:], np.s_[:, :5], np.s_[3:6, 2:5]], ids=str)
-def test_a_filled_region_and_the_rest_leave_each_other_alone(shape, fill, region):
-    x, w = operands(shape)
+def test_a_filled_region_and_the_rest_leave_each_other_alone(shape, window, fill, region):
+    x, w = operands(shape, window)
     x[(..., *region)] = fill
     assert_each_output_is_as_right_as_its_own_window(x, w)
 
 
-def test_zeros_stay_zeros_for_relu_and_its_gradient():
-    x, w = operands((1, 64, 32, 32))
+@each_window
+def test_zeros_stay_zeros_for_relu_and_its_gradient(window):
+    x, w = operands((1, 64, 32, 32), window)
     x[..., 14:] = 0
 
     def total(bias):

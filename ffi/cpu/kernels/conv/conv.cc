@@ -58,8 +58,9 @@ int ChoosePath(const Phases& phases, const Planner& planner) {
     if (pointwise) return kPointwise;
     if (depthwise) return kDepthwise;
     if (SuitsPlanar(*phases.all)) return kPlanar;
-    // With channels first, a phase that runs on its own writes its results one by one.
-    const int64_t least = phases.all->y.channel == 1 ? 1 : phases.count;
+    // The other phases then share no band, and with channels first write their results one by one.
+    const bool one_repays = phases.all->y.channel == 1 && phases.MostTaps() >= 9;
+    const int64_t least = one_repays ? 1 : phases.count;
     return count(SuitsWinograd) >= least ? kWinograd : kDirect;
   };
   const Path paths[] = {{"pointwise", pointwise},

@@ -162,8 +162,8 @@ void ConvolveNothing(const Convolution& conv, const Pool& pool);
 bool SuitsDepthwise(const Convolution& conv);
 void ConvolveDepthwise(const Convolution& conv, const Pool& pool);
 
-// 3x3 in each frame, with a quarter of the multiplications. Returns false if NaN, huge values or
-// zeros spoiled too many tiles to compute again one by one: all of y must then be.
+// 3x3, 2x2 or 1x3 in each frame, with a quarter to half of the multiplications. Returns false if
+// NaN, huge values or zeros spoiled too many tiles to compute again one by one: all of y must be.
 bool CanUseWinograd(const Convolution& conv);
 bool SuitsWinograd(const Convolution& conv);  // Whether it also beats ConvolveDirect.
 bool ConvolveWinograd(const Convolution& conv, const Pool& pool);

@@ -1,6 +1,6 @@
-// The transformed weights are four times the weights, and are made anew in each call. So threads
-// share whichever transformed operand is smaller, and each makes its own part of the other just
-// before use, while that is still in its cache.
+// The transformed weights are up to four times the weights, and are made anew in each call. So
+// threads share whichever transformed operand is smaller, and each makes its own part of the other
+// just before use, while that is still in its cache.
 #include "cpu/kernels/conv/winograd.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
@@ -9,9 +9,9 @@ namespace {
 
 // The most memory for the shared operand.
 constexpr int64_t kSharedFloats = 3 << 20;
-// A transform of one tile costs as much as this many multiply-adds for each channel or filter, and
-// that of one 3x3 filter, with its trip through L2, as much as this many.
-constexpr double kTileCost = 350, kWeightCost = 500;
+// For each point, a transform of one tile costs as much as this many multiply-adds for each channel
+// or filter, and that of one window of weights, with its trip through L2, as much as this many.
+constexpr double kTileCost = 9.7, kWeightCost = 13.9;
 
 double Cost(const Convolution& conv) {
   // Short products run that much slower than long ones, and start and end as if they had that many
@@ -19,10 +19,14 @@ double Cost(const Convolution& conv) {
   constexpr double kShortProducts = 1.2, kExtraChannels = 6, kHandOver = 250'000;
   const double tiles = Tiling(conv).count, channels = conv.window.d.kernel * conv.channels;
   const double filters = RoundUp(conv.filters, kLanes<float>);
-  return kShortProducts * kPoints * tiles * (channels + kExtraChannels) * filters +
-         kWeightCost * channels * filters + kHandOver +
-         kTileCost * tiles *
-             (conv.window.d.kernel * RoundUp(conv.channels, kLanes<float>) + filters);
+  const double point =
+      kShortProducts * tiles * (channels + kExtraChannels) * filters +
+      kWeightCost * channels * filters +
+      kTileCost * tiles * (conv.window.d.kernel * RoundUp(conv.channels, kLanes<float>) + filters);
+  // With channels first, a phase of a transposed convolution writes its results one by one.
+  constexpr double kLoneResult = 100;
+  const bool scattered = conv.y.channel != 1 && conv.y.column != 1;
+  return PointsOf(conv) * point + kHandOver + scattered * kLoneResult * conv.pixels() * filters;
 }
 
 // The terms that come from one frame of the window.
@@ -34,9 +38,9 @@ Convolution FrameOfWindow(Convolution conv, int64_t frame) {
 }
 
 // sums (+)= inputs @ weights at each point.
-void MultiplyPoints(const Inputs& inputs, int64_t tiles, const Points& weights, int64_t depth,
-                    int64_t filters, const Points& sums, bool started) {
-  for (int point = 0; point < kPoints; ++point) {
+void MultiplyPoints(int points, const Inputs& inputs, int64_t tiles, const Points& weights,
+                    int64_t depth, int64_t filters, const Points& sums, bool started) {
+  for (int point = 0; point < points; ++point) {
     Multiply<float>({inputs.points[point], inputs.depth, nullptr, UnitSteps()}, tiles,
                     {weights[point], depth, filters},
                     {sums[point], RoundUp(filters, kLanes<float>), started});
@@ -47,6 +51,7 @@ void MultiplyPoints(const Inputs& inputs, int64_t tiles, const Points& weights, 
 void ShareWeights(const Convolution& conv, const Pool& pool, SpoiledTiles& spoiled) {
   // Enough tiles to repay streaming all weights past them.
   constexpr int64_t kMostTiles = 48, kMostFilters = 64, kChannels = 16;
+  const int points = PointsOf(conv);
   const int64_t frames = conv.window.d.kernel, depth = frames * conv.channels;
   // Each frame's channels are written as whole vectors, of which the next frame overwrites the
   // rest.
@@ -55,12 +60,12 @@ void ShareWeights(const Convolution& conv, const Pool& pool, SpoiledTiles& spoil
   const Parts filters = Cut(conv.filters, kMostFilters, kPanel<float>);
   const Parts channels = Cut(conv.channels, kChannels);
   const int64_t stride = Staggered<float>(Panels<float>::Size(depth, filters.size));
-  const Scratch<float> shared(filters.count * kPoints * stride);
+  const Scratch<float> shared(filters.count * points * stride);
   const auto weights = [&](int64_t block) {
-    return Points{&shared[block * kPoints * stride], stride};
+    return Points{&shared[block * points * stride], stride};
   };
   ParallelFor(pool, filters.count * channels.count,
-              FmaNanoseconds<float>(kWeightCost * frames * filters.size * channels.size),
+              FmaNanoseconds<float>(kWeightCost * points * frames * filters.size * channels.size),
               [&](int64_t task) {
                 const int64_t block = task / channels.count;
                 const Span span = SpanOf(channels, task % channels.count);
@@ -81,14 +86,15 @@ void ShareWeights(const Convolution& conv, const Pool& pool, SpoiledTiles& spoil
     const Span span = SpanOf(tiles, task);
     const int64_t input_stride = Staggered<float>(tiles.size * width);
     const int64_t sum_stride = Staggered<float>(Panels<float>::Size(tiles.size, filters.size));
-    const Scratch<float> own(kPoints * (input_stride + sum_stride));
+    const Scratch<float> own(points * (input_stride + sum_stride));
     const Inputs inputs{{own.data(), input_stride}, width, 0};
-    const Points sums{inputs.points[kPoints], sum_stride};
+    const Points sums{inputs.points[points], sum_stride};
     for (int64_t k = 0; k < frames; ++k) {
       TransformInputs(FrameOfWindow(conv, k), span, {inputs.points + k * conv.channels, width, 0});
     }
     for (int64_t block = 0; block < filters.count; ++block) {
-      MultiplyPoints(inputs, span.count, weights(block), depth, filters.Size(block), sums, false);
+      MultiplyPoints(points, inputs, span.count, weights(block), depth, filters.Size(block), sums,
+                     false);
       TransformOutputs(conv, span, SpanOf(filters, block), sums, spoiled);
     }
   });
@@ -98,20 +104,21 @@ void ShareWeights(const Convolution& conv, const Pool& pool, SpoiledTiles& spoil
 void ShareInputs(const Convolution& conv, const Pool& pool, SpoiledTiles& spoiled) {
   // Deep enough to repay a pass over the sums, while the transformed weights stay in L2.
   constexpr int64_t kMostTiles = 144, kChannels = 64;
+  const int points = PointsOf(conv);
   const int64_t frames = conv.window.d.kernel;
   const int64_t width = frames * RoundUp(conv.channels, kLanes<float>);
   const Parts rounds =
-      Cut(Tiling(conv).count, Clamp(kSharedFloats / (kPoints * width), 1, kMostTiles));
+      Cut(Tiling(conv).count, Clamp(kSharedFloats / (points * width), 1, kMostTiles));
   const Parts channels = Cut(conv.channels, kChannels, kLanes<float>);
   const Parts filters = Cut(conv.filters, Max(kPanel<float>, 32), kPanel<float>);
   const int64_t block_depth = RoundUp(channels.size, kLanes<float>);
   const int64_t input_stride = Staggered<float>(rounds.size * block_depth);
-  const Scratch<float> shared(frames * channels.count * kPoints * input_stride);
-  const Inputs inputs{{shared.data(), input_stride}, block_depth, kPoints * input_stride};
+  const Scratch<float> shared(frames * channels.count * points * input_stride);
+  const Inputs inputs{{shared.data(), input_stride}, block_depth, points * input_stride};
   const double nanoseconds = FmaNanoseconds<float>(Cost(conv)) / rounds.count;
   for (int64_t round = 0; round < rounds.count && !spoiled.TooMany(); ++round) {
     const Span all = SpanOf(rounds, round);
-    ParallelRanges(pool, all.count, FmaNanoseconds<float>(kTileCost * width),
+    ParallelRanges(pool, all.count, FmaNanoseconds<float>(kTileCost * points * width),
                    [&](int64_t begin, int64_t end) {
                      for (int64_t k = 0; k < frames; ++k) {
                        TransformInputs(FrameOfWindow(conv, k), {all.first + begin, end - begin},
@@ -128,14 +135,14 @@ void ShareInputs(const Convolution& conv, const Pool& pool, SpoiledTiles& spoile
       const int64_t weight_stride =
           Staggered<float>(Panels<float>::Size(channels.size, filters.size));
       const int64_t sum_stride = Staggered<float>(Panels<float>::Size(tiles.size, filters.size));
-      const Scratch<float> own(kPoints * (weight_stride + sum_stride));
-      const Points weights{own.data(), weight_stride}, sums{weights[kPoints], sum_stride};
+      const Scratch<float> own(points * (weight_stride + sum_stride));
+      const Points weights{own.data(), weight_stride}, sums{weights[points], sum_stride};
       for (int64_t part = 0; part < frames * channels.count; ++part) {
         const Span depth = SpanOf(channels, part % channels.count);
         TransformWeights(FrameOfWindow(conv, part / channels.count), block, depth, weights, 0,
                          depth.count);
-        MultiplyPoints(inputs.From(span.first, part), span.count, weights, depth.count, block.count,
-                       sums, part > 0);
+        MultiplyPoints(points, inputs.From(span.first, part), span.count, weights, depth.count,
+                       block.count, sums, part > 0);
       }
       TransformOutputs(conv, {all.first + span.first, span.count}, block, sums, spoiled);
     });
@@ -146,11 +153,11 @@ void ShareInputs(const Convolution& conv, const Pool& pool, SpoiledTiles& spoile
 }  // namespace winograd
 
 bool CanUseWinograd(const Convolution& conv) {
-  const auto suits = [](const ops::WindowAxis& axis) {
-    return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1;
-  };
+  const ops::WindowAxis &h = conv.window.h, &w = conv.window.w;
+  const bool transformable =
+      w.kernel == 3 ? h.kernel == 3 || h.kernel == 1 : w.kernel == 2 && h.kernel == 2;
   return !conv.highest_precision && conv.x.start.dtype != Dtype::kF64 && conv.groups == 1 &&
-         suits(conv.window.h) && suits(conv.window.w);
+         transformable && h.stride == 1 && w.stride == 1 && h.dilation == 1 && w.dilation == 1;
 }
 
 bool SuitsWinograd(const Convolution& conv) {
@@ -164,7 +171,7 @@ bool ConvolveWinograd(const Convolution& conv, const Pool& pool) {
   using namespace winograd;
   const int64_t depth = conv.window.d.kernel * conv.channels;
   const bool few_weights =
-      depth <= kBlockDepth<float> && kPoints * depth * conv.filters <= kSharedFloats;
+      depth <= kBlockDepth<float> && PointsOf(conv) * depth * conv.filters <= kSharedFloats;
   SpoiledTiles spoiled(conv);
   (few_weights && Tiling(conv).count >= conv.filters ? ShareWeights : ShareInputs)(conv, pool,
                                                                                    spoiled);

@@ -1,7 +1,8 @@
 // Winograd's F(4x4, 3x3). A 6x6 tile of the input and a filter are each taken to 36 points, where
 // the convolution is 36 separate products over channels, and from there to a 4x4 tile of the
 // output. That takes 36 multiplications in place of 144. In 3-D, the frames of the window count
-// as more channels.
+// as more channels. A 2x2 window is a 3x3 one that starts with zeros, which leaves 25 points in
+// place of 64 multiplications. A 1x3 window has tiles of one row, and 6 in place of 12.
 //
 // Every output of a tile shares the rounding of those 36 sums, whose size we call the tile's scale,
 // though only some of their terms are in its window. A huge value elsewhere in the tile, or a
@@ -12,7 +13,15 @@
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products::winograd {
 
-constexpr int kOutputs = 4, kInputs = 6, kPoints = kInputs * kInputs;
+constexpr int kOutputs = 4, kInputs = 6;
+
+// Of a tile, along an axis with that many taps. It has as many points as inputs.
+constexpr int OutputsOf(int64_t taps) { return taps == 1 ? 1 : kOutputs; }
+constexpr int InputsOf(int64_t taps) { return OutputsOf(taps) + taps - 1; }
+
+inline int PointsOf(const Convolution& conv) {
+  return InputsOf(conv.window.h.kernel) * InputsOf(conv.window.w.kernel);
+}
 
 // The share of the scale below which an output is faint: a few times the most that rounding leaves.
 constexpr float kFaint = 0x1p-19f;
@@ -22,18 +31,20 @@ constexpr float kDim = 0x1p-10f;
 
 // Tiles count along rows, then down a frame, then through the frames and the images.
 struct Tiling {
+  int64_t height;  // Of one tile.
   int64_t frames, rows, columns, count;
 
   explicit Tiling(const Convolution& conv)
-      : frames(conv.window.d.output),
-        rows(CeilDiv(conv.window.h.output, kOutputs)),
+      : height(OutputsOf(conv.window.h.kernel)),
+        frames(conv.window.d.output),
+        rows(CeilDiv(conv.window.h.output, height)),
         columns(CeilDiv(conv.window.w.output, kOutputs)),
         count(conv.images * frames * rows * columns) {}
 
   // A tile's first output.
   Pixel Corner(int64_t tile) const {
     const int64_t row = tile / columns, frame = row / rows;
-    return {frame / frames, frame % frames, row % rows * kOutputs, tile % columns * kOutputs};
+    return {frame / frames, frame % frames, row % rows * height, tile % columns * kOutputs};
   }
 };
 
@@ -56,6 +67,7 @@ class SpoiledTiles {
 struct TileSums {
   float* data;
   int64_t row, column;
+  int64_t rows, columns;  // Fewer at the edge of an image.
 };
 
 // Sums a tile's faint outputs term by term. Returns false if it finds the tile spoiled.

@@ -46,7 +46,7 @@ Convolution Restricted(const Convolution& conv, Pixel corner, int64_t tiles) {
   Convolution part = conv;
   part.images = 1;
   restrict(part.window.d, corner.frame, 1);
-  restrict(part.window.h, corner.row, kOutputs);
+  restrict(part.window.h, corner.row, OutputsOf(conv.window.h.kernel));
   restrict(part.window.w, corner.column, tiles * kOutputs);
   part.x.start = conv.x.start + corner.image * conv.x.image;
   part.y.start = conv.y.At(corner);
@@ -63,8 +63,8 @@ bool SettleFaintOutputs(const Convolution& conv, Pixel corner, Span filters, con
   // More than these in one tile are not chance, and would be slow to sum one by one.
   constexpr int kMostFaint = 3;
   int faint = 0;
-  for (int64_t r = 0; r < Min(conv.window.h.output - corner.row, kOutputs); ++r) {
-    for (int64_t c = 0; c < Min(conv.window.w.output - corner.column, kOutputs); ++c) {
+  for (int64_t r = 0; r < sums.rows; ++r) {
+    for (int64_t c = 0; c < sums.columns; ++c) {
       float* y = sums.data + r * sums.row + c * sums.column;
       for (int64_t first = 0; first < filters.count; first += kLanes<float>) {
         const Floats shortfall = kFaint * Load(scales + first) - Abs(Load(y + first));
@@ -87,8 +87,8 @@ bool HasSmallWindow(const Convolution& conv, Pixel corner, Span filters, const f
                     const TileSums& sums) {
   Pixel dimmest = corner;
   float least = kInfinity<float>;
-  for (int64_t r = 0; r < Min(conv.window.h.output - corner.row, kOutputs); ++r) {
-    for (int64_t c = 0; c < Min(conv.window.w.output - corner.column, kOutputs); ++c) {
+  for (int64_t r = 0; r < sums.rows; ++r) {
+    for (int64_t c = 0; c < sums.columns; ++c) {
       const float* y = sums.data + r * sums.row + c * sums.column;
       Floats sizes{};
       for (int64_t f = 0; f < filters.count; f += kLanes<float>) sizes += Abs(Load(y + f));

@@ -19,9 +19,31 @@ struct TransformedLine {
   Floats at[kInputs];
 };
 
+// Fewer taps than three are the last ones, and need only the last inputs and points.
+template <int kTaps>
+constexpr int kFirst = kInputs - InputsOf(kTaps);
+
+template <int kTaps>
+JAX_DEVOPS_SIMD TransformedLine LoadLine(const float* from, int64_t step) {
+  TransformedLine line{};
+  JAX_DEVOPS_UNROLL for (int i = kFirst<kTaps>; i < kInputs; ++i) {
+    line.at[i] = Load(from + (i - kFirst<kTaps>)*step);
+  }
+  return line;
+}
+
+template <int kTaps>
+JAX_DEVOPS_SIMD void StoreLine(float* to, int64_t step, const TransformedLine& line) {
+  JAX_DEVOPS_UNROLL for (int i = kFirst<kTaps>; i < kInputs; ++i) {
+    Store(to + (i - kFirst<kTaps>)*step, line.at[i]);
+  }
+}
+
+template <int kTaps>
 JAX_DEVOPS_SIMD TransformedLine InputLine(const float* from, int64_t step) {
-  Floats d[kInputs];
-  JAX_DEVOPS_UNROLL for (int i = 0; i < kInputs; ++i) d[i] = Load(from + i * step);
+  const TransformedLine line = LoadLine<kTaps>(from, step);
+  if constexpr (kTaps == 1) return line;
+  const auto& d = line.at;
   const Floats even_a = Mad(-kB2, d[2], d[4]), odd_a = Mad(-kB2, d[1], d[3]);
   const Floats even_b = Mad(-kA2, d[2], d[4]), odd_b = Mad(-kA2, d[1], d[3]);
   return {{Mad(-kA2, Mad(-kB2, d[0], d[2]), even_a), Mad(kA, odd_a, even_a),
@@ -36,12 +58,17 @@ JAX_DEVOPS_SIMD TransformedLine WeightLine(Floats g0, Floats g1, Floats g2) {
            g2}};
 }
 
+template <int kTaps>
 JAX_DEVOPS_SIMD void OutputLine(const float* from, int64_t step, Floats (&y)[kOutputs][1]) {
+  if constexpr (kTaps == 1) {
+    y[0][0] = Load(from);
+    return;
+  }
   // One over the product of a point's distances to the other finite points.
   constexpr float kAt0 = 1 / (kA2 * kB2);
   constexpr double kAtA = 0.5 / (kA2 * (kA2 - kB2)), kAtB = 0.5 / (kB2 * (kB2 - kA2));
-  Floats m[kInputs];
-  JAX_DEVOPS_UNROLL for (int i = 0; i < kInputs; ++i) m[i] = Load(from + i * step);
+  const TransformedLine line = LoadLine<kTaps>(from, step);
+  const auto& m = line.at;
   const Floats even_a = m[1] + m[2], odd_a = m[1] - m[2], even_b = m[3] + m[4], odd_b = m[3] - m[4];
   y[0][0] = Mad(kAtA, even_a, Mad(kAtB, even_b, kAt0 * m[0]));
   y[1][0] = Mad(kAtA * kA, odd_a, float(kAtB * kB) * odd_b);
@@ -52,30 +79,37 @@ JAX_DEVOPS_SIMD void OutputLine(const float* from, int64_t step, Floats (&y)[kOu
 // The scale of a tile. Every product of a pixel and a tap is at its largest at the points b and -b,
 // or else is on the tile's edge, at 0 or infinity. Those in its corners reach just their own
 // output.
+template <int H, int W>
 JAX_DEVOPS_SIMD Floats ScaleOf(const Points& m) {
-  const auto at = [&](int i, int j) { return Abs(Load(m[i * kInputs + j])); };
-  const auto along = [&](int i) { return Max(Max(at(i, 0), at(i, 3)), Max(at(i, 4), at(i, 5))); };
+  const auto at = [&](int i, int j) JAX_DEVOPS_INLINED {
+    if (i < kFirst<H> || j < kFirst<W>) return Floats{};
+    return Abs(Load(m[(i - kFirst<H>)*InputsOf(W) + j - kFirst<W>]));
+  };
+  const auto along = [&](int i) JAX_DEVOPS_INLINED {
+    return Max(Max(at(i, 0), at(i, 3)), Max(at(i, 4), at(i, 5)));
+  };
+  // The transform of the columns would have made the points about that much larger.
+  if constexpr (H == 1) return 4.0f * along(5);
   return Max(Max(along(3), along(4)), Max(Max(at(0, 3), at(0, 4)), Max(at(5, 3), at(5, 4))));
 }
 
-JAX_DEVOPS_SIMD void StoreLine(float* to, int64_t step, const TransformedLine& line) {
-  JAX_DEVOPS_UNROLL for (int i = 0; i < kInputs; ++i) Store(to + i * step, line.at[i]);
-}
-
 // Transforms `tiles` neighbours in a row of an image with channels last.
+template <int H, int W>
 void InputTiles(const float* x, int64_t row, int64_t column, int64_t tiles, int64_t width,
                 Inputs to) {
-  alignas(kLineBytes) float half[kInputs][kInputs][kWidth];
+  constexpr int kRows = InputsOf(H);
+  alignas(kLineBytes) float half[kRows][kInputs][kWidth];
   for (int64_t tile = 0; tile < tiles; ++tile, x += kOutputs * column) {
     for (int64_t first = 0, block = 0; first < width; first += to.depth, ++block) {
       const Points points = to.From(tile, block).points;
       for (int64_t c = 0; c < Min(to.depth, width - first); c += kWidth) {
-        for (int j = 0; j < kInputs; ++j) {
-          StoreLine(half[0][j], kInputs * kWidth, InputLine(x + j * column + first + c, row));
+        for (int j = 0; j < InputsOf(W); ++j) {
+          StoreLine<H>(half[0][j], kInputs * kWidth, InputLine<H>(x + j * column + first + c, row));
         }
 #pragma GCC unroll 1
-        for (int i = 0; i < kInputs; ++i) {
-          StoreLine(points[i * kInputs] + c, points.stride, InputLine(half[i][0], kWidth));
+        for (int i = 0; i < kRows; ++i) {
+          StoreLine<W>(points[i * InputsOf(W)] + c, points.stride,
+                       InputLine<W>(half[i][0], kWidth));
         }
       }
     }
@@ -93,9 +127,8 @@ void ForEachRow(const Convolution& conv, Span tiles, int64_t most, const Body& b
   }
 }
 
-}  // namespace
-
-void TransformInputs(const Convolution& conv, Span tiles, const Inputs& to) {
+template <int H, int W>
+void InputsAs(const Convolution& conv, Span tiles, const Inputs& to) {
   const ops::WindowAxis &d = conv.window.d, &h = conv.window.h, &w = conv.window.w;
   const Images& x = conv.x;
   const int64_t width = RoundUp(conv.channels, kWidth);
@@ -106,38 +139,40 @@ void TransformInputs(const Convolution& conv, Span tiles, const Inputs& to) {
       if (first == end) return;
       const Box box{{n, 1},
                     {corner.frame, 1},
-                    {i, kOutputs},
+                    {i, OutputsOf(H)},
                     {j + first * kOutputs, (end - first) * kOutputs}};
       const Band<float> band(x, conv.window, box, width, BandLayout::kInterleaved);
       band.Load({0, conv.channels});
-      InputTiles(band.data(), band.PixelOffset({0, 0, 1, 0}), width, end - first, width,
-                 to.From(done + first));
+      InputTiles<H, W>(band.data(), band.PixelOffset({0, 0, 1, 0}), width, end - first, width,
+                       to.From(done + first));
     };
     // Tiles [first, end) hold no padding.
-    const int64_t top = i - h.pad, left = j - w.pad, room = w.input - left - kInputs;
+    const int64_t top = i - h.pad, left = j - w.pad, room = w.input - left - InputsOf(W);
     const int64_t first = CeilDiv(Max(-left, 0), kOutputs);
     const int64_t end = room < 0 ? 0 : Min(count, room / kOutputs + 1);
     const int64_t frame = corner.frame * d.stride - d.pad;
-    const bool inside = frame >= 0 && frame < d.input && top >= 0 && top + kInputs <= h.input;
+    const bool inside = frame >= 0 && frame < d.input && top >= 0 && top + InputsOf(H) <= h.input;
     if (!in_place || !inside || first >= end) return copied(0, count);
     copied(0, first);
-    InputTiles(x.At({n, frame, top, left + first * kOutputs}).as<float>(), x.row, x.column,
-               end - first, width, to.From(done + first));
+    InputTiles<H, W>(x.At({n, frame, top, left + first * kOutputs}).as<float>(), x.row, x.column,
+                     end - first, width, to.From(done + first));
     copied(end, count);
   };
   ForEachRow(conv, tiles, 16, row);
 }
 
-void TransformWeights(const Convolution& conv, Span filters, Span channels, const Points& to,
-                      int64_t first_row, int64_t depth) {
-  const Scratch<float> packed(Panels<float>::Size(9 * channels.count, filters.count));
-  Panels<float> taps{packed.data(), 9 * channels.count, filters.count};
-  // Whether each channel has its nine taps together. With more frames, those lie between channels.
-  const bool dense = conv.w.column == 1 && conv.w.row == 3;
+template <int H, int W>
+void WeightsAs(const Convolution& conv, Span filters, Span channels, const Points& to,
+               int64_t first_row, int64_t depth) {
+  constexpr int kTaps = H * W;
+  const Scratch<float> packed(Panels<float>::Size(kTaps * channels.count, filters.count));
+  Panels<float> taps{packed.data(), kTaps * channels.count, filters.count};
+  // Whether each channel has its taps together. With more frames, those lie between channels.
+  const bool dense = conv.w.column == 1 && (H == 1 || conv.w.row == W);
   if (dense && !conv.HasDenseFilters()) {
     for (int64_t c = 0; c < channels.count; ++c) {
-      taps.Pack({conv.w.At(0, filters.first, channels.first + c).start, 1, conv.w.filter}, 9 * c,
-                9);
+      taps.Pack({conv.w.At(0, filters.first, channels.first + c).start, 1, conv.w.filter},
+                kTaps * c, kTaps);
     }
   } else {
     PackWeights(conv, 0, filters.first, channels, taps);
@@ -147,51 +182,57 @@ void TransformWeights(const Convolution& conv, Span filters, Span channels, cons
     const int64_t width = taps.Width(f), tap = dense ? width : channels.count * width;
     for (int64_t c = 0; c < channels.count; ++c) {
       for (int64_t v = 0; v < width; v += kWidth) {
-        const float* g = taps.Panel(f) + c * (dense ? 9 : 1) * width + v;
+        const float* g = taps.Panel(f) + c * (dense ? kTaps : 1) * width + v;
         float* u = to.data + f * depth + (first_row + c) * width + v;
+        const auto weight = [&](int i, int j) JAX_DEVOPS_INLINED {
+          i -= 3 - H, j -= 3 - W;
+          return i < 0 || j < 0 ? Floats{} : Load(g + (i * W + j) * tap);
+        };
         TransformedLine half[3];
         JAX_DEVOPS_UNROLL for (int j = 0; j < 3; ++j) {
-          half[j] = WeightLine(Load(g + j * tap), Load(g + (3 + j) * tap), Load(g + (6 + j) * tap));
+          half[j] = WeightLine(weight(0, j), weight(1, j), weight(2, j));
         }
-        JAX_DEVOPS_UNROLL for (int i = 0; i < kInputs; ++i) {
-          StoreLine(u + i * kInputs * stride, stride,
-                    WeightLine(half[0].at[i], half[1].at[i], half[2].at[i]));
+        JAX_DEVOPS_UNROLL for (int i = kFirst<H>; i < kInputs; ++i) {
+          StoreLine<W>(u + (i - kFirst<H>)*InputsOf(W) * stride, stride,
+                       WeightLine(half[0].at[i], half[1].at[i], half[2].at[i]));
         }
       }
     }
   }
 }
 
-void TransformOutputs(const Convolution& conv, Span tiles, Span filters, const Points& from,
-                      SpoiledTiles& spoiled) {
-  constexpr int64_t kMostTiles = 8;  // Keeps the buffer in or near L1.
+template <int H, int W>
+void OutputsAs(const Convolution& conv, Span tiles, Span filters, const Points& from,
+               SpoiledTiles& spoiled) {
+  constexpr int kRows = OutputsOf(H);
+  constexpr int64_t kMostTiles = 32 / kRows;  // Keeps the buffer in or near L1.
   const int64_t width = RoundUp(filters.count, kWidth), pitch = kMostTiles * kOutputs * width;
-  const Scratch<float> buffer(kOutputs * pitch + width);
-  float* const scales = &buffer[kOutputs * pitch];
+  const Scratch<float> buffer(kRows * pitch + width);
+  float* const scales = &buffer[kRows * pitch];
   const auto row = [&](int64_t done, Pixel first, int64_t count) {
     const auto [n, k, i, j] = first;
     alignas(kLineBytes) float half[kOutputs][kInputs][kWidth];
-    const int64_t rows = Min(conv.window.h.output - i, kOutputs);
+    const int64_t rows = Min(conv.window.h.output - i, kRows);
     for (int64_t tile = 0; tile < count; ++tile) {
       const Pixel corner{n, k, i, j + tile * kOutputs};
-      const int64_t columns = conv.window.w.output - corner.column;
-      const TileSums sums{&buffer[tile * kOutputs * width], pitch, width};
+      const int64_t columns = Min(conv.window.w.output - corner.column, kOutputs);
+      const TileSums sums{&buffer[tile * kOutputs * width], pitch, width, rows, columns};
       Floats check{};      // Stays 0 while everything is finite.
       Floats shortfall{};  // Stays 0 while no output is faint.
       Floats dimness{};
       for (int64_t f = 0; f < width; f += kWidth) {
         const Points m = from + ((done + tile) * width + f);
         Floats y[kOutputs][1];
-        for (int c = 0; c < kInputs; ++c) {
-          OutputLine(m[c], kInputs * m.stride, y);
-          JAX_DEVOPS_UNROLL for (int r = 0; r < kOutputs; ++r) Store(half[r][c], y[r][0]);
+        for (int c = 0; c < InputsOf(W); ++c) {
+          OutputLine<H>(m[c], InputsOf(W) * m.stride, y);
+          JAX_DEVOPS_UNROLL for (int r = 0; r < kRows; ++r) Store(half[r][c], y[r][0]);
         }
-        const Floats scale = ScaleOf(m);
+        const Floats scale = ScaleOf<H, W>(m);
         Store(scales + f, scale);
         Floats least[kOutputs] = {scale, scale, scale, scale};
 #pragma GCC unroll 1
         for (int r = 0; r < rows; ++r) {
-          OutputLine(half[r][0], kWidth, y);
+          OutputLine<W>(half[r][0], kWidth, y);
           check = Mad(0, (y[0][0] + y[1][0]) + (y[2][0] + y[3][0]), check);
           JAX_DEVOPS_UNROLL for (int c = 0; c < kOutputs; ++c) {
             Store(sums.data + r * pitch + c * width + f, y[c][0]);
@@ -218,6 +259,32 @@ void TransformOutputs(const Convolution& conv, Span tiles, Span filters, const P
     }
   };
   ForEachRow(conv, tiles, kMostTiles, row);
+}
+
+// Calls body.operator()<H, W>() with the rows and columns of the window.
+template <class Body>
+void WithWindow(const Convolution& conv, const Body& body) {
+  if (conv.window.h.kernel == 1) return body.template operator()<1, 3>();
+  if (conv.window.h.kernel == 2) return body.template operator()<2, 2>();
+  body.template operator()<3, 3>();
+}
+
+}  // namespace
+
+void TransformInputs(const Convolution& conv, Span tiles, const Inputs& to) {
+  WithWindow(conv, [&]<int H, int W>() { InputsAs<H, W>(conv, tiles, to); });
+}
+
+void TransformWeights(const Convolution& conv, Span filters, Span channels, const Points& to,
+                      int64_t first_row, int64_t depth) {
+  WithWindow(conv, [&]<int H, int W>() {
+    WeightsAs<H, W>(conv, filters, channels, to, first_row, depth);
+  });
+}
+
+void TransformOutputs(const Convolution& conv, Span tiles, Span filters, const Points& from,
+                      SpoiledTiles& spoiled) {
+  WithWindow(conv, [&]<int H, int W>() { OutputsAs<H, W>(conv, tiles, filters, from, spoiled); });
 }
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA::products::winograd
