@@ -90,6 +90,11 @@ def conv_general_dilated(
     check = Checks("conv_general_dilated")
     x, w = check.array("lhs", lhs), check.array("rhs", rhs)
     numbers = lax.conv_dimension_numbers(x.shape, w.shape, dimension_numbers)
+    same = "have the same number of dimensions"
+    check.require(x.ndim == w.ndim, "lhs and rhs", same, f"shapes {x.shape} and {w.shape}")
+    ordered = x.ndim >= 2 and all(sorted(spec) == list(range(x.ndim)) for spec in numbers)
+    must = f"order the {x.ndim} axes of each array, which include a batch and features"
+    check.require(ordered, "dimension_numbers", must, numbers)
     spatial = x.ndim - 2
     given = {
         "window_strides": window_strides,

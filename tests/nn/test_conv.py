@@ -82,12 +82,22 @@ def test_other_options_run_the_original(shapes, options, lacking):
         ({"batch_group_count": 2, "feature_group_count": 2}, "one of the group counts must be 1"),
         ({"lhs_dilation": (2, 1)}, "padding must be numbers with lhs_dilation"),
         ({"rhs_dilation": (0, 1)}, "rhs_dilation must be at least 1"),
+        (
+            {"dimension_numbers": jax.lax.ConvDimensionNumbers(*[(0, 1, 2, 2)] * 3)},
+            "dimension_numbers must order the 4 axes",
+        ),
     ],
 )
 def test_bad_options(options, message):
     ours, _ = pair(NCHW, **options)
     with pytest.raises(ValueError, match=message):
         ours.function(*ours.operands(2))
+
+
+def test_operands_of_different_ranks_are_refused():
+    numbers = jax.lax.ConvDimensionNumbers(*[(0, 1, 2)] * 3)
+    with pytest.raises(ValueError, match="lhs and rhs must have the same number of dimensions"):
+        jd.nn.conv_general_dilated(X[0], X, (1,), "VALID", dimension_numbers=numbers)
 
 
 def test_negative_padding_crops():
