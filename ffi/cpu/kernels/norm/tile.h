@@ -101,6 +101,10 @@ struct Tile {
     constexpr int kMostPasses = 3;
     // A tall tile may not stay in the cache, and so takes its first pivots from a few rows.
     constexpr int64_t kSampleRows = 16, kTall = 32 * kSampleRows;
+    if constexpr (kRowSets && kGrouped && sizeof...(weight) == 0) {
+      constexpr int64_t kShortRow = 512;
+      if (group > 1 && columns <= kShortRow && pool.threads == 1) return MeasureJoined();
+    }
     Clear(kPivot);
     if (!kRowSets && op.centered && rows >= kTall) {
       Tile sample = *this;
@@ -190,6 +194,18 @@ struct Tile {
 
   void Clear(int index) const {
     for (int64_t i = 0; i < lines(); i += kLanes<T>) Store(table(index) + i, V{});
+  }
+
+  // With the rows of each set as one, since adding up the lanes is most of a short row's work.
+  void MeasureJoined() const {
+    Tile joined = *this;
+    joined.rows /= group, joined.stride = joined.columns *= group, joined.group = 1;
+    joined.Measure();
+    for (int64_t set = joined.rows - 1; set >= 0; --set) {
+      for (C* numbers : {table(kPivot), table(kFactor), table(kShift)}) {
+        Fill(numbers + set * group, numbers[set], group);
+      }
+    }
   }
 
   template <class... Weight>

@@ -10,7 +10,9 @@ namespace jax_devops::cpu::JAX_DEVOPS_ISA::norms {
 constexpr int64_t kTileBytes = 32 << 10;
 // An x of this many bytes and its result fill a usual L3.
 constexpr int64_t kCachedBytes = 16 << 20;
-constexpr int64_t kMostTileRows = 64;
+constexpr int64_t kMostTileRows = kChunkRows;
+// Each line costs a pass about as much as this many more elements.
+constexpr int64_t kLineCost = 16;
 // Columns are cut into strips that fit L2, if those are still wide enough to stream from memory.
 constexpr int64_t kStripBytes = 256 << 10, kLeastStripRowBytes = 512;
 // The tables of a wider strip would crowd L1.
@@ -67,7 +69,7 @@ class Tiling {
     // Threads take whole tiles, unless sharing each one's rows keeps clearly more of them busy.
     constexpr double kClearly = 1.25;
     const int64_t count = op_.batch.count * parts;
-    const double pass_cost = Tile::kPassCost * span_ * (kRowSets ? columns_ : rows_);
+    const double pass_cost = Tile::kPassCost * span_ * ((kRowSets ? columns_ : rows_) + kLineCost);
     const double cost = pass_cost * passes * tiles_ / parts;
     const double busy = 1.0 * count / CeilDiv(count, UsefulThreads(pool, cost * count));
     const int64_t shares = kRowSets ? span_ : CeilDiv(rows_, kChunkRows);

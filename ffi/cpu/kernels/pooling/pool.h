@@ -130,11 +130,37 @@ void PoolInTiles(const Problem& p, bool by_pixels, const Pool& pool) {
   });
 }
 
+// Threads cannot share a window's rows, so a global one over few images is cut into equal parts.
+inline int64_t GlobalParts(const Problem& p, const Pool& pool) {
+  constexpr int64_t kLeastPixels = 64;
+  const double cost = StreamNanoseconds(4.0 * p.planes * p.w.input * p.channels);
+  int64_t parts = Max(Min(UsefulThreads(pool, cost) / p.planes, p.w.input / kLeastPixels), 1);
+  while (p.w.input % parts != 0) --parts;
+  return parts;
+}
+
+template <Reduction kKind>
+void RunProblem(Dtype dtype, Problem p, const Pool& pool, const Planner& planner);
+
+template <Reduction kKind>
+void PoolInParts(Problem p, int64_t parts, const Pool& pool) {
+  const Scratch<float> results(p.planes * parts * p.channels);
+  Problem first = p;
+  first.planes *= parts, first.y = results.data();
+  first.w.input = first.w.kernel = first.w.stride = p.w.input / parts;
+  p.x = results.data(), p.w.input = p.w.kernel = p.w.stride = parts;
+  for (const Problem& step : {first, p}) RunProblem<kKind>(Dtype::kF32, step, pool, Planner{});
+}
+
 template <Reduction kKind>
 void RunProblem(Dtype dtype, Problem p, const Pool& pool, const Planner& planner) {
-  enum { kChannels, kPixels, kTaps, kDirect };
+  enum { kChannels, kPixels, kTaps, kDirect, kParts };
   p.count_padding |= !ReadsPadding(p);
   const bool fits_taps = p.channels == 1 && IsUnit(p.d) && IsUnit(p.h);
+  // The results of parts would lose their taps, or be rounded to 16 bits.
+  const bool fits_parts = p.channels > 1 && IsGlobal(p) && kKind != kArgmax && dtype == Dtype::kF32;
+  const int64_t parts = fits_parts ? GlobalParts(p, pool) : 1;
+  const Problem whole = p;
   p = InRows(p);
   const bool fits_pixels = FitsPixels(p), fits_direct = FitsDirect(p);
   WithFloatType(dtype, [&]<class T>() {
@@ -146,15 +172,20 @@ void RunProblem(Dtype dtype, Problem p, const Pool& pool, const Planner& planner
     const bool overlap_little = p.w.stride > 1 && TapCount(p) < 4 * strides;
     const bool has_few_taps = TapCount(p) <= 9 && p.channels % kLanes<T> == 0;
     const auto preferred = [&] {
+      if (parts > 1) return kParts;
       if (fits_direct && (overlap_little || has_few_taps)) return kDirect;
       if (fits_taps && (is_long || !fits_pixels)) return kTaps;
       const bool slides = p.w.output > 1 || p.w.kernel == 1;
       return fits_pixels && !fills_vectors && slides ? kPixels : kChannels;
     };
-    const Plan plan = planner.Choose(
-        {{"channels", true}, {"pixels", fits_pixels}, {"taps", fits_taps}, {"direct", fits_direct}},
-        {preferred()});
+    const Plan plan = planner.Choose({{"channels", true},
+                                      {"pixels", fits_pixels},
+                                      {"taps", fits_taps},
+                                      {"direct", fits_direct},
+                                      {"parts", fits_parts}},
+                                     {preferred()});
     if (planner.dry_run) return;
+    if (plan.path == kParts) return PoolInParts<kKind>(whole, parts, pool);
     if (plan.path == kTaps) return PoolLongWindows<T, kKind>(p, pool);
     if (plan.path == kDirect) return PoolShortWindows<T, kKind>(p, pool);
     PoolInTiles<T, kKind>(p, plan.path == kPixels, pool);

@@ -25,6 +25,8 @@ template <class T, Reduction kKind, bool kWholeVectors>
   using P = Partial<Compute<T>, kKind>;
   lanes = kWholeVectors ? kLanes<T> : Clamp<int64_t>(lanes, 1, kLanes<T> - 1);
   const int count = taps.count;
+  // Only the last tap reads pixels that no earlier window has.
+  const int64_t ahead = taps.of[count - 1].offset + 4096 / sizeof(T);
   const Compute<T> scale = taps.scale;
   ForEachLine(nest, [&](int64_t source, int64_t target, Loop line) JAX_DEVOPS_INLINED {
     InFours(line.count, [&]<int N>(int64_t i) JAX_DEVOPS_INLINED {
@@ -32,6 +34,7 @@ template <class T, Reduction kKind, bool kWholeVectors>
       const auto term = [&](int t, int n) JAX_DEVOPS_INLINED {
         return P{Load(at + taps.of[t].offset + n * line.from, lanes), Splat(taps.of[t].tap)};
       };
+      for (int n = 0; n < N; ++n) PrefetchStream(at + ahead + n * line.from);
       P totals[N];
       for (int n = 0; n < N; ++n) totals[n] = term(0, n);
       for (int t = 1; t < count; ++t) {
@@ -58,7 +61,7 @@ JAX_DEVOPS_SIMD void ForEachAlike(const Axis& axis, Span windows, const Body& bo
 template <class T, Reduction kKind>
 void PoolShortWindows(const Problem& p, const Pool& pool) {
   using C = Compute<T>;
-  constexpr int64_t kTileResults = 4096;  // The edges of a tile find its pixels in the cache.
+  constexpr int64_t kTileResults = 16 << 10;  // The edges of a tile find its pixels in the cache.
   const int64_t channels = p.channels, tail = channels % kLanes<T>, whole = channels - tail;
   const int64_t row = p.w.input * channels, slice = p.h.input * row, plane = p.d.input * slice;
   const int64_t y_row = p.w.output * channels, y_slice = p.h.output * y_row;
