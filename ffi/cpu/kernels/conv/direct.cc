@@ -47,8 +47,9 @@ struct Factors {
 template <class F>
 void FinishRun(const Phases& run, Factors<F>* factors, const Box& box, Span filters,
                const Sums<F>& sums) {
-  // A row of this many pixels is made of whole tiles for the most part.
-  constexpr int64_t kLongRow = 24;
+  // A row of this many pixels is made of whole tiles for the most part. Shorter ones repay only
+  // with channels last, where tiles write the results themselves.
+  const int64_t long_row = run.all->y.channel == 1 ? 16 : 24;
   const int64_t pixels = box.pixels(), columns = box.columns.count, width = sums.stride / run.count;
   const auto sums_at = [&](int64_t pixel, int64_t phase) {
     return Sums<F>{sums.data + pixel * sums.stride + phase * width, sums.stride, sums.started};
@@ -61,7 +62,7 @@ void FinishRun(const Phases& run, Factors<F>* factors, const Box& box, Span filt
     return factors->Apply({0, pixels}, sums, &output);
   }
   // Long rows are summed one at a time, while the memory for their results arrives.
-  const bool by_rows = !alone && columns >= kLongRow;
+  const bool by_rows = !alone && columns >= long_row;
   for (int64_t p = 0; !by_rows && p < run.count; ++p) factors[p].Apply({0, pixels}, sums_at(0, p));
   const int64_t results = alone ? length : merged.box.columns.count;
   const ops::Window& window = merged.conv.window;
