@@ -25,7 +25,7 @@ SHAPES = {
     "two columns": (70, 67, 2),
     "dot product, sliced sum": (1, 40_003, 1),
     "dot products, depth blocks": (4, 4100, 7),
-    "most rows that stream": (32, 389, 199),
+    "most rows that stream": (32, 389, 263),
     "most rows for dot products": (32, 515, 131),
     "empty sum": (3, 0, 4100),
     "packed while summing, odd depth": (33, 35, 203),
@@ -33,6 +33,7 @@ SHAPES = {
     "most rows with more streams": (8, 401, 75),
     "fewer rows than streams": (2, 2, 75),
     "most sums for whole rows": (8, 7, 2048),
+    "two prefetches for each row of sums": (13, 50, 170),
 }
 
 

@@ -103,7 +103,10 @@ class Block {
     while (i < rows_) {
       const int64_t height = StripHeight(rows_ - i);
       const Strip<F> strip = StripAt(i, height);
-      if (in_place) {
+      // So few tiles would fetch most of the next strip in bursts.
+      const bool first_fetches = in_place && panels <= kFewPanels && height == kTileRows &&
+                                 strip.unit_steps && !right_.paired && !next_right.pending();
+      if (in_place && !first_fetches) {
         next = {{AddressOf(left_.data + (i + height) * left_.stride), left_.stride, 1},
                 Min(rows_ - i - height, kTileRows),
                 right_.depth};
@@ -114,6 +117,15 @@ class Block {
         results.Spread(CeilDiv(Min(rows_ - i, kFinishRows), kTileRows) * panels);
       }
       int64_t j = 0;
+      if (first_fetches) {
+        results.Step();
+        WithCount<kTileVectors>(right_.Width(0) / kLanes<F>, [&]<int V>() {
+          Tile(strip, i, height, 0,
+               StripFetch<F>{strip.rows[0] + height * left_.stride, left_.stride},
+               MultiplyTile<F, false, kTileRows, V, StripFetch<F>>);
+        });
+        j = kPanel<F>;
+      }
       for (; j < columns && (next.pending() || results.pending() || next_right.pending());
            j += kPanel<F>) {
         const bool is_whole = height == kTileRows && right_.Width(j) == kPanel<F>;
@@ -137,6 +149,7 @@ class Block {
  private:
   // Whole strips and whole vectors, which a transposed result is written in.
   static constexpr int64_t kFinishRows = 48;
+  static constexpr int64_t kFewPanels = 2;
 
   JAX_DEVOPS_SIMD Strip<F> StripAt(int64_t i, int64_t height) const {
     Strip<F> strip{{},

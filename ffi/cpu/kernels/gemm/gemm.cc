@@ -58,10 +58,13 @@ Plan PreferredPlan(const Product& given, int64_t examples) {
   const bool transposed = SuitsTranspose<F>(given);
   const Product p = transposed ? Transposed(given) : given;
   const bool packs_a = !transposed && SuitsPackingA<F>(p);
-  const bool pairs = packs_a && UsesPairs(p.a.start.dtype);  // Only packed operands are paired.
+  // Tiles beat dot products if they pair their operands, or fill their lanes and need no copy of b.
+  const bool fills_tiles =
+      p.m >= 16 && 4 * p.m >= 3 * RoundUp(p.m, kLanes<F>) && p.b.start.dtype == kDtypeOf<F>;
+  const bool tiles_win = packs_a && (UsesPairs(p.a.start.dtype) || fills_tiles);
   // Slices keep the streams along rows long. Each costs a pass over its own sums, and must be deep
   // enough to dwarf that. Columns are separate streams anyway, so only very long ones are sliced.
-  if (SuitsColumns(p) && (p.n == 1 || p.b.column != 1) && !pairs) {
+  if (SuitsColumns(p) && (p.n == 1 || p.b.column != 1) && !tiles_win) {
     return {transposed ? kColumnsTransposed : kColumns,
             Slices(examples * CeilDiv(p.n, 16), p.k, 16384)};
   }
@@ -95,8 +98,9 @@ Partition PartitionSkinny(const Product& p, bool by_columns, int64_t slices, int
   const double nanoseconds =
       StreamNanoseconds(elements * p.b.start.bytes()) + FmaNanoseconds<F>(elements * p.m);
   constexpr int64_t kUnit = kSkinnyVectors * kLanes<F>;
-  const bool whole_rows = !by_columns && p.m <= kMemoryBoundRows;
-  const int64_t sums = whole_rows ? kMemoryBoundSums<F> : kSkinnySums<F>;
+  // Where the arithmetic counts too, sums beyond L1 cost more than longer pieces of b gain.
+  const int64_t streamed = kStreamedSums<F> / (p.m <= kMemoryBoundRows ? 1 : 2);
+  const int64_t sums = by_columns ? kSkinnySums<F> : streamed;
   const int64_t widest = Min(sums / p.m, kSkinnySums<F>) / kUnit * kUnit;
   const int threads = UsefulThreads(pool, examples * nanoseconds);
   const int64_t tasks = threads == 1 ? 1 : threads * (by_columns ? 8 : 2);

@@ -31,11 +31,12 @@ constexpr int kSkinnyVectors = 4;
 // The most of m * n, so that the sums stay in L1.
 template <class F>
 constexpr int64_t kSkinnySums = (16 << 10) / sizeof(F);
-// Up to this many rows, memory bounds the product, and pieces of b's rows come at half the rate of
-// whole ones. Those are worth more sums than L1 holds.
-constexpr int64_t kMemoryBoundRows = 8;
+// The most for ProductByRows. Memory gives short pieces of b's rows at half the rate of whole ones,
+// so those are worth more sums than L1 holds.
 template <class F>
-constexpr int64_t kMemoryBoundSums = 4 * kSkinnySums<F>;
+constexpr int64_t kStreamedSums = 4 * kSkinnySums<F>;
+// Up to this many rows, memory bounds the product.
+constexpr int64_t kMemoryBoundRows = 8;
 
 void ProductByRows(const Product& product);
 void ProductByColumns(const Product& product);

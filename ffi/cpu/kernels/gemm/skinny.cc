@@ -17,39 +17,61 @@ constexpr int64_t kAheadBytes = 512;
 // How many steps of each stream of rows have their part of a widened at a time.
 constexpr int64_t kSteps = 32;
 
+// Of the widened part of a.
+struct Strides {
+  int64_t row, stream, step;
+};
+
+// The lines of a later patch, as offsets from this one. Each row of sums asks for its share, since
+// after a burst memory would idle for the rest of the arithmetic.
+struct LaterPatch {
+  static constexpr int kMostPerRow = 4;
+
+  int64_t first;
+  int64_t shares[kSkinnyRows * kMostPerRow];
+};
+
 // Holds a patch of b, kDepth x V vectors, in registers while it is added to every row of sums.
-template <int kDepth, int V, class T, class F>
-JAX_DEVOPS_SIMD void AddPatch(const F* a, int64_t a_stride, int64_t m, const T* b, int64_t b_stride,
-                              int64_t ahead, F* sums, int64_t stride, int64_t lanes) {
+// Each row fetches kPerRow lines. With 0, the loads of the patch fetch them all.
+template <int kDepth, int V, int kPerRow, class T, class F>
+JAX_DEVOPS_SIMD void AddPatch(const F* a, Strides a_strides, int64_t m, const T* b,
+                              int64_t b_stride, const LaterPatch& later, F* sums, int64_t stride,
+                              int64_t lanes) {
   Vec<T> patch[kDepth][V];
   JAX_DEVOPS_UNROLL for (int k = 0; k < kDepth; ++k) {
     JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) {
       const T* source = b + k * b_stride + v * kLanes<T>;
-      if (v * kLanes<T> * sizeof(T) % kLineBytes == 0) __builtin_prefetch(source + ahead, 0, 2);
+      if (kPerRow == 0 && v * kLanes<T> * sizeof(T) % kLineBytes == 0) {
+        __builtin_prefetch(source + later.first, 0, 2);
+      }
       patch[k][v] = Load(source, lanes);
     }
   }
 #pragma GCC unroll 1
-  for (int64_t i = 0; i < m; ++i, a += a_stride, sums += stride) {
+  for (int64_t i = 0; i < m; ++i, a += a_strides.row, sums += stride) {
+    JAX_DEVOPS_UNROLL for (int line = 0; line < kPerRow; ++line) {
+      __builtin_prefetch(b + later.shares[i * kPerRow + line], 0, 2);
+    }
     Vec<T> row[V];
     JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) row[v] = Load(sums + v * kLanes<T>);
     JAX_DEVOPS_UNROLL for (int k = 0; k < kDepth; ++k) {
-      const Vec<T> factor = Splat(a[k * kSteps]);
+      const Vec<T> factor = Splat(a[k * a_strides.stream]);
       JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) row[v] = Fma(factor, patch[k][v], row[v]);
     }
     JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) Store(sums + v * kLanes<T>, row[v]);
   }
 }
 
-template <int kDepth, int V, class T, class F>
-void AddRows(const F* a, int64_t a_stride, int64_t m, const T* b, int64_t b_stride, int64_t ahead,
-             int64_t n, F* sums, int64_t stride) {
+template <int kDepth, int V, int kPerRow, class T, class F>
+void AddRows(const F* a, Strides a_strides, int64_t m, const T* b, int64_t b_stride,
+             const LaterPatch& later, int64_t n, F* sums, int64_t stride) {
   int64_t j = 0;
   for (; j + V * kLanes<F> <= n; j += V * kLanes<F>) {
-    AddPatch<kDepth, V>(a, a_stride, m, b + j, b_stride, ahead, sums + j, stride, kLanes<T>);
+    AddPatch<kDepth, V, kPerRow>(a, a_strides, m, b + j, b_stride, later, sums + j, stride,
+                                 kLanes<T>);
   }
   for (; j < n; j += kLanes<T>) {
-    AddPatch<kDepth, 1>(a, a_stride, m, b + j, b_stride, ahead, sums + j, stride, n - j);
+    AddPatch<kDepth, 1, 0>(a, a_strides, m, b + j, b_stride, later, sums + j, stride, n - j);
   }
 }
 
@@ -62,23 +84,41 @@ void ByRows(const Product& product) {
   const int64_t stride = Staggered<F>(n), run = k / kRowStreams, rest = run * kRowStreams;
   // On long runs with little arithmetic, the hardware's prefetch does better alone.
   const bool is_long = n == b.row || n * sizeof(T) >= 4096;
-  const int64_t ahead = !is_long ? b.row : m > 2 ? kAheadBytes / sizeof(T) : 0;
-  alignas(kLineBytes) F sums[kMemoryBoundSums<F> + 2 * kSkinnyRows * kLineBytes / sizeof(F)];
+  LaterPatch later;
+  later.first = is_long && m <= 2 ? 0 : CeilDiv(kAheadBytes, n * sizeof(T)) * b.row;
+  constexpr int kLine = kLineBytes / sizeof(T), kAcross = CeilDiv(V * kLanes<T>, kLine);
+  auto* add_rows = AddRows<kRowStreams, V, 0, T, F>;
+  const int per_row = CeilDiv(kRowStreams * kAcross, m);
+  if (m > 2 && run > 0 && n >= V * kLanes<T> && per_row <= later.kMostPerRow) {
+    for (int share = 0, shares = m * per_row; share < shares; ++share) {
+      const int line = share * kRowStreams * kAcross / shares;
+      later.shares[share] = later.first + line / kAcross * run * b.row + line % kAcross * kLine;
+    }
+    WithCount<LaterPatch::kMostPerRow>(
+        per_row, [&]<int kPerRow>() { add_rows = AddRows<kRowStreams, V, kPerRow, T, F>; });
+  }
+  alignas(kLineBytes) F sums[kStreamedSums<F> + 2 * kSkinnyRows * kLineBytes / sizeof(F)];
   alignas(kLineBytes) F left[kSkinnyRows * kDepth];
+  // Beside many sums, L1 has room for a step's factors only if they lie together.
+  const bool by_steps = m > kMemoryBoundRows && m * n >= kSkinnySums<F> / 2;
+  const Strides strides = by_steps ? Strides{1, m, kRowStreams * m} : Strides{kDepth, kSteps, 1};
   Fill(sums, 0, m * stride);
   for (int64_t first = 0; first < run; first += kSteps) {
     const int64_t steps = Min(run - first, kSteps);
     for (int s = 0; s < kRowStreams; ++s) {
-      Gather(a.From(0, s * run + first), m, steps, left + s * kSteps, kDepth);
+      const Matrix from = a.From(0, s * run + first);
+      F* to = left + s * strides.stream;
+      by_steps ? Gather(from.Transposed(), steps, m, to, strides.step)
+               : Gather(from, m, steps, to, strides.row);
     }
     for (int64_t i = 0; i < steps; ++i) {
-      AddRows<kRowStreams, V>(left + i, kDepth, m, b.At<T>(first + i, 0), run * b.row, ahead, n,
-                              sums, stride);
+      add_rows(left + i * strides.step, strides, m, b.At<T>(first + i, 0), run * b.row, later, n,
+               sums, stride);
     }
   }
   if (rest < k) Gather(a.From(0, rest), m, k - rest, left, kDepth);
   for (int64_t i = rest; i < k; ++i) {
-    AddRows<1, V>(left + i - rest, kDepth, m, b.At<T>(i, 0), 0, 0, n, sums, stride);
+    AddRows<1, V, 0>(left + i - rest, {kDepth, 0, 1}, m, b.At<T>(i, 0), 0, later, n, sums, stride);
   }
   Finish(sums, stride, m, n, output);
 }

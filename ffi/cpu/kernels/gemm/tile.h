@@ -57,6 +57,20 @@ struct PanelCopy {
   }
 };
 
+// The prefetcher that fetches the next strip of the left operand, half of its rows at each step.
+template <class F>
+struct StripFetch {
+  const F* at;
+  int64_t stride, jump = kTileRows / 2 * stride;
+
+  JAX_DEVOPS_SIMD void Step() {
+    JAX_DEVOPS_UNROLL for (int r = 0; r < kTileRows / 2; ++r) {
+      __builtin_prefetch(at + r * stride, 0, 2);
+    }
+    at += jump + kUnroll, jump = -jump;
+  }
+};
+
 // It starts from 0 and adds the partial sums last, which keeps the rounding error of a long sum
 // small. The output holds F or bfloat16. A whole tile takes depth / kUnroll steps of its
 // prefetcher.
@@ -85,7 +99,7 @@ void MultiplyTile(const Strip<F>& strip, const F* panel, const Output& output, i
     panel += V * kLanes<F>;
   };
   int64_t k = 0;
-  if constexpr (R == kTileRows && V == kTileVectors) {
+  if constexpr (R == kTileRows && (V == kTileVectors || !std::is_same_v<Prefetcher, Fetch>)) {
     // Nearly all work is in whole tiles. Each instruction saved counts when two threads share a
     // core.
     Prefetcher prefetcher = given;
