@@ -17,6 +17,20 @@ JAX_DEVOPS_DEVICE T Silu(T x) {
   return x * Reciprocal(1 + FastExp(-x));
 }
 
+// sum * u + term. AMD has no 64-bit literals, and the compiler would keep a whole series in scalar
+// registers across the loops around it. So each such term seems to depend on the sum before it.
+template <class T>
+JAX_DEVOPS_DEVICE T HornerStep(T sum, T u, T term) {
+#if defined(__AMDGCN__)
+  if constexpr (sizeof(T) == 8) {
+    u64 zero = 0;
+    asm("" : "+s"(zero) : "v"(sum));
+    term = __builtin_bit_cast(T, __builtin_bit_cast(u64, term) ^ zero);
+  }
+#endif
+  return Fma(sum, u, term);
+}
+
 // P(Z <= x) for a standard normal Z, and exp(-x^2 / 2).
 template <class T>
 struct Normal {
@@ -28,7 +42,7 @@ struct Normal {
     T series = Tail::kSeries[0];
 #pragma unroll
     for (unsigned i = 1; i < sizeof(Tail::kSeries) / sizeof(T); ++i) {
-      series = Fma(series, u, Tail::kSeries[i]);
+      series = HornerStep(series, u, Tail::kSeries[i]);
     }
     bell = FastExp(x * T(-0.5) * x);
     const T tail = bell * t * series;
