@@ -299,7 +299,7 @@ struct Backward {
     if (p.softcap.limit == 0) return;
     scores.ForEach([&](float& score, int r, int c) {
       const Capped<float> capped = Cap(score, p.softcap);
-      score = capped.score;
+      score = Unpacked(capped.score);
       if (!kTallies) factors(r, c) *= p.takes_slopes ? capped.slope : 1;
     });
   }

@@ -50,6 +50,15 @@ JAX_DEVOPS_DEVICE const Params& Reloaded(const Params& params, Index position) {
   return (&params)[Uniform(UnhoistableZero(position))];
 }
 
+// Keeps what leads to `value` out of AMD's packed instructions. Those take no literals, so each of
+// their constants would hold two scalar registers across the loops around it.
+JAX_DEVOPS_DEVICE float Unpacked(float value) {
+#if defined(__AMDGCN__)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 // Ends a branch that resembles another, at no cost. The compiler would otherwise merge the two and
 // choose between their operands, which then need a second set of registers.
 JAX_DEVOPS_DEVICE void Unmerged() { WaveBarrier(); }
