@@ -252,6 +252,7 @@ void Run(const ops::Conv& host) {
 }
 
 void Run(const ops::ConvTranspose& host) {
+  Require(!host.mirrored, "only the CPU takes mirrored weights");
   ops::ConvTranspose op = host;
   Stage stage;
   stage.In(op.x, op.dtype, Extent(op.batch, op.kX, OutputCount(op)));

@@ -50,7 +50,8 @@ struct Conv : ConvShape {
 
 // (x, w[, bias]) -> (y): ConvInputGrad, then activation(y + bias). The shape is that of the
 // convolution that it transposes, so x has `filters` channels and the window's outputs, and y has
-// `channels` and its inputs. More attributes: activation, has_bias.
+// `channels` and its inputs. More attributes: activation, has_bias; on the CPU, optionally
+// mirrored.
 struct ConvTranspose : ConvShape {
   enum { kX, kW, kBias, kY };
   const void* x;
@@ -59,6 +60,8 @@ struct ConvTranspose : ConvShape {
   void* y;
   Batch<4> batch;
   Activation activation;
+  // w is flipped and leads from `filters` to `channels`, as a convolution of x with gaps has it.
+  bool mirrored = false;
 };
 
 // (dy, w) -> (dx): the transpose of the plain convolution in x.

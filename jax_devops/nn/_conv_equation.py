@@ -221,10 +221,13 @@ def _transposed(
         size, pads = axis._replace(stride=1).outputs, (low + before * step, max(high, 0))
         axes.append(_Axis(size, axis.taps, step, 1, axis.dilation, *pads))
     images, weights = _specs(len(axes), x.channels_last)
+    # Weights that are swapped have mostly been flipped too, and XLA cancels the two flips.
+    mirrored = w.spec == weights
     y = conv_transpose_op(
         x.padded(config).laid_out(images),
-        w.flipped().regrouped(call.groups).swapped().laid_out(weights),
+        w.array if mirrored else w.flipped().regrouped(call.groups).swapped().laid_out(weights),
         *bias,
+        mirrored=mirrored,
         geometry=_geometry(x, axes, call.groups, highest),
         **params,
     )

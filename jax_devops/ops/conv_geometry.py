@@ -87,6 +87,20 @@ class Geometry(NamedTuple):
             **optional,
         }
 
+    def mirror(self, w: Array) -> Array:
+        """Turns weights into those that convolve y, with gaps for the stride, into x; and back."""
+        rank, last, batch = self.window.rank, self.channels_last, w.shape[: -self.core_rank]
+        filters, channels, kernel = split_weights(w.shape, rank, last)
+        each, spatial = filters // self.groups, -self.core_rank if last else -rank
+        w = jnp.flip(w, tuple(range(spatial, spatial + rank)))
+        if last:
+            w = w.reshape(*w.shape[:-1], self.groups, each).swapaxes(-1, -3)
+        else:
+            w = w.reshape(*batch, self.groups, each, channels, *kernel).swapaxes(
+                -rank - 1, -rank - 2
+            )
+        return w.reshape(*batch, *join_weights(self.groups * channels, each, kernel, last))
+
     def convolve(self, x: Array, w: Array) -> Array:
         """One example, in plain JAX."""
         if x.size == 0 or w.size == 0:

@@ -1,6 +1,7 @@
 """The primitives of conv and its two transposes, which are one another's derivatives.
 
-conv_transpose is the transpose in x once more, with a bias and an activation.
+conv_transpose is the transpose in x once more, with a bias and an activation. Its weights may be
+`mirrored`, as `lax` has them, so that the CPU's kernel reads those where they lie.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_devops.backend.cpu import CPU
 from jax_devops.core import derivatives
 from jax_devops.core.arrays import apply_transposed, merge_axes, per_example, shared_axes
 from jax_devops.core.derivatives import Tangent, is_linear
@@ -36,10 +38,15 @@ def _conv_signature(
     return Signature([x_axes, w_axes, *extra], [y_axes], [x.dtype], geometry.spatial_sizes[2])
 
 
-def _input_grad_signature(dy: Any, w: Any, *bias: Any, geometry: Geometry, **_: Any) -> Signature:
+def _input_grad_signature(
+    dy: Any, w: Any, *bias: Any, geometry: Geometry, mirrored: bool = False, **_: Any
+) -> Signature:
     x_axes, w_axes, y_axes = _labels(dy.ndim, geometry)
     bias_axes = (*x_axes[: -geometry.core_rank], "C")
     sizes = {"C": w.shape[w_axes.index("Cg")] * geometry.groups, **geometry.spatial_sizes[0]}
+    if mirrored:
+        w_axes = tuple({"O": "C", "Cg": "Og"}.get(label, label) for label in w_axes)
+        del sizes["C"]
     return Signature([y_axes, w_axes, *[bias_axes] * len(bias)], [x_axes], [dy.dtype], sizes)
 
 
@@ -89,7 +96,10 @@ def _input_grad(dy: Array, w: Array, *, geometry: Geometry) -> Array:
     return per_example(example, dy.ndim - core, widen(dy), widen(w))
 
 
-def _conv_transpose(x: Array, w: Array, *bias: Array, geometry: Geometry, **params: Any) -> Array:
+def _conv_transpose(
+    x: Array, w: Array, *bias: Array, geometry: Geometry, mirrored: bool = False, **params: Any
+) -> Array:
+    w = geometry.mirror(w) if mirrored else w
     return _finish(_input_grad(x, w, geometry=geometry), bias, geometry, **params)
 
 
@@ -116,6 +126,14 @@ def _launch_conv(launch: Launch, *operands: Array, has_bias: bool, **params: Any
     return _launch_fused(launch, *operands, has_bias=has_bias, has_residual=has_residual, **params)
 
 
+def _launch_transpose(
+    launch: Launch, x: Array, w: Array, *bias: Array, mirrored: bool = False, **params: Any
+) -> Array:
+    if mirrored and launch.backend is not CPU:
+        w, mirrored = params["geometry"].mirror(w), False
+    return _launch_fused(launch, x, w, *bias, mirrored=mirrored or None, **params)
+
+
 def _launch_grad(
     launch: Launch, *operands: Array, geometry: Geometry, summed: Sequence[int] = ()
 ) -> Array:
@@ -125,7 +143,7 @@ def _launch_grad(
 
 conv_op = Op("conv", _conv_signature, _conv, _launch_conv)
 # Its geometry is that of the convolution that it transposes.
-conv_transpose_op = Op("conv_transpose", _input_grad_signature, _conv_transpose, _launch_fused)
+conv_transpose_op = Op("conv_transpose", _input_grad_signature, _conv_transpose, _launch_transpose)
 input_grad_op = Op("conv_input_grad", _input_grad_signature, _input_grad, _launch_grad)
 # Sums over the images, and over the batch axes in `summed`, where the result has size 1.
 weight_grad_op = Op("conv_weight_grad", _weight_grad_signature, _weight_grad, _launch_grad)
@@ -181,13 +199,22 @@ def _transpose_input_grad(x: Array, dy: Any, w: Any, **params: Any) -> list[Tang
 
 @derivatives.transpose(conv_transpose_op)
 def _transpose_conv_transpose(
-    dy: Array, x: Any, w: Any, *bias: Any, has_bias: bool, activation: str | None, **params: Any
+    dy: Array,
+    x: Any,
+    w: Any,
+    *bias: Any,
+    has_bias: bool,
+    activation: str | None,
+    mirrored: bool = False,
+    **params: Any,
 ) -> list[Tangent]:
     epilogue.require_linear("conv_transpose", activation)
-    return [
-        *_transpose_input_grad(dy, x, w, **params),
-        *_addend_cotangents(dy, len(bias), params["geometry"], has_bias),
-    ]
+    geometry = params["geometry"]
+    dx, dw = _transpose_input_grad(
+        dy, x, geometry.mirror(w) if mirrored and not is_linear(w) else w, **params
+    )
+    dw = geometry.mirror(dw) if mirrored and dw is not None else dw
+    return [dx, dw, *_addend_cotangents(dy, len(bias), geometry, has_bias)]
 
 
 @derivatives.transpose(weight_grad_op)

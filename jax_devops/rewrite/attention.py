@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -20,10 +21,10 @@ from jax_devops.ops.attention_plain import OPTIONAL, Form
 from jax_devops.rewrite.counts import flops_of
 from jax_devops.rewrite.graph import Node, count
 from jax_devops.rewrite.masks import Bound, Condition, Mask, all_hold, conditions, switch
-from jax_devops.rewrite.match import Match, Miss, common_dtype
+from jax_devops.rewrite.match import Match, Miss, Step, common_dtype, fold
 from jax_devops.rewrite.products import dot_precision
 from jax_devops.rewrite.softmax import find_softmax
-from jax_devops.rewrite.views import Arrays, Labels, View, atoms, size_of
+from jax_devops.rewrite.views import Arrays, Labels, View, atoms, labels_in, rearrange, size_of
 
 # The most steps between the first product and the softmax.
 _MOST_STEPS = 8
@@ -46,16 +47,19 @@ class _Fill(NamedTuple):
 
 
 class _Scores(NamedTuple):
-    """`steps(cap * tanh(scale * product / cap))`."""
+    """`steps(cap * tanh(scale * gains * product / cap))`."""
 
     product: View
     scale: float = 1.0
     cap: float | None = None
     steps: tuple[_Bias | _Fill, ...] = ()
+    gains: tuple[Step, ...] = ()  # Scales that are arrays, such as a learned temperature.
 
     def times(self, factor: float) -> _Scores:
         steps = tuple(type(step)(step[0], step[1] * factor) for step in self.steps)  # type: ignore[arg-type]
-        return _Scores(self.product, self.scale * factor, self.cap and self.cap * factor, steps)
+        return self._replace(
+            scale=self.scale * factor, cap=self.cap and self.cap * factor, steps=steps
+        )
 
     def then(self, step: _Bias | _Fill) -> _Scores:
         return self._replace(steps=(*self.steps, step))
@@ -74,12 +78,14 @@ def _scores(view: View, depth: int = _MOST_STEPS) -> _Scores | None:
     if op == "tanh":
         inner = _scores(args[0], depth - 1)
         return inner._replace(cap=1.0) if inner and not (inner.cap or inner.steps) else None
-    if op in ("add", "sub"):
+    if op in ("add", "sub", "mul", "div"):
         # A bias that is itself a product usually has fewer axes.
         orders = sorted([args, args[::-1]], key=lambda pair: -len(pair[0].labels))
-        for x, bias in orders if op == "add" else [args]:
-            if inner := _scores(x, depth - 1):
-                return inner.then(_Bias(bias, 1.0 if op == "add" else -1.0))
+        for x, other in orders if op in ("add", "mul") else [args]:
+            if (inner := _scores(x, depth - 1)) and op in ("add", "sub"):
+                return inner.then(_Bias(other, 1.0 if op == "add" else -1.0))
+            if inner and not (inner.cap or inner.steps):
+                return inner._replace(gains=(*inner.gains, Step(op, other)))
     if op == "select_n" and len(args) == 3 and args[0].node.dtype == np.bool_:
         for shown in (True, False):
             if (value := args[2 - shown].scalar) is not None:
@@ -114,8 +120,12 @@ def _row_labels(product: View, queries: Sequence[Any], every: Sequence[Condition
 class _Attention:
     """Holds one match. Arrays are `[*batch[:split], rows or keys, *batch[split:], features]`."""
 
-    def __init__(self, root: View, p: View, v: View, scores: _Scores, dtype: Any) -> None:
+    def __init__(
+        self, root: View, p: View, v: View, scores: _Scores, dtype: Any, hopeful: bool = False
+    ) -> None:
+        """A `hopeful` one takes a bias for a mask, and is right only if that hides no row."""
         product, self.root, self.v, self.limits = scores.product, root, v, jnp.finfo(dtype)
+        self.hopeful = hopeful
         steps = [(_as_fill(step, dtype), step) for step in scores.steps]
         q, k = (
             product.args if set(root.summed) & set(product.args[1].labels) else product.args[::-1]
@@ -125,12 +135,15 @@ class _Attention:
         self.keys, self.features = root.summed, product.summed
         if not (self.keys and set(self.keys).isdisjoint(self.q.labels)):
             raise Miss("both operands of the scores vary with the key")
+        self.gains = scores.gains
+        if any(set(self.keys) & set(gain.operand.labels) for gain in self.gains):
+            raise Miss("the scale of its scores varies with the key")
         self.values = tuple(x for x in v.labels if x not in (*p.labels, *self.keys))
         queries = [x for x in self.q.labels if x not in (*self.k.labels, *v.labels, *self.features)]
         fills = [each for pair in steps for each in pair if isinstance(each, _Fill)]
         self.rows = _row_labels(product, queries, [x for fill in fills for x in fill.conditions])
         # A finite bias leaves a row that it hides as it was, which no mask does.
-        lone = len(steps) == 1 and not self._mask(fills).may_hide_a_row
+        lone = len(steps) == 1 and (hopeful or not self._mask(fills).may_hide_a_row)
         self.steps = [
             fill if fill and (lone or fill.value == -np.inf) else step for fill, step in steps
         ]
@@ -157,7 +170,8 @@ class _Attention:
 
     @property
     def operands(self) -> list[View]:
-        return [self.q, self.k, self.v, *(bias.view for bias in self.biases), *self.mask.views]
+        terms = [*(gain.operand for gain in self.gains), *(bias.view for bias in self.biases)]
+        return [self.q, self.k, self.v, *terms, *self.mask.views]
 
     @property
     def names(self) -> list[str]:
@@ -181,11 +195,18 @@ class _Attention:
         return scores
 
     def build(self, arrays: Arrays, backend: Any) -> Array:
+        return self.root.write(self._run(arrays, backend), self._axes(self.rows, self.values))
+
+    def _run(self, arrays: Arrays, backend: Any) -> Array:
         def read(view: View, *core: Labels) -> Array:
             return view.read(arrays, self._axes(*core), sum(core, ())).astype(self.dtype)
 
         q, k = read(self.q, self.rows, self.features), read(self.k, self.keys, self.features)
         v = read(self.v, self.keys, self.values)
+        if self.gains:
+            axes = self._axes(self.rows, self.features)
+            gain, _ = fold(self.gains, lambda x: x.read(arrays, axes).astype(widen(q).dtype))
+            q = (q * gain).astype(q.dtype)
         optional = self.mask.operands(arrays, self.batch)
         if self.biases:
             optional["bias"] = self._apply(self.biases, None, arrays)
@@ -197,7 +218,7 @@ class _Attention:
         out = attention_op(q, k, v, *(optional[x] for x in present), form=form, backend=choice)
         levels = {fill.value for fill in self.fills} if self.mask.every else set()
         finite = bool(levels - {-np.inf})
-        hides_a_row = finite and self.mask.may_hide_a_row
+        hides_a_row = finite and not self.hopeful and self.mask.may_hide_a_row
         if (self.biases and (finite or self.limits.bits == 16)) or (
             hides_a_row and len(levels) > 1
         ):
@@ -206,7 +227,23 @@ class _Attention:
             out = lax.cond(safe, lambda *_: out, jax.checkpoint(plain), q, k, v, *arrays.values())
         elif hides_a_row:
             out = self._with_hidden_rows(out, v, arrays)
-        return self.root.write(out, self._axes(self.rows, self.values))
+        return out
+
+    def unless_a_row_is_hidden(self, other: _Attention, arrays: Arrays, backend: Any) -> Array:
+        axes = self._axes(self.rows, self.values)
+
+        def own(*values: Array) -> Array:
+            out = self._run(dict(zip(arrays, values, strict=True)), backend)
+            return rearrange(out, labels_in(out, axes), axes, self.root.labels)
+
+        @jax.checkpoint
+        def others(*values: Array) -> Array:
+            y = other.build(dict(zip(arrays, values, strict=True)), backend)
+            return self.root.read({self.root.node: y}, axes)
+
+        all_seen = self._shown(arrays).any(-1).all()
+        out = lax.cond(all_seen, own, others, *arrays.values())
+        return self.root.write(out, axes)
 
     def _shown(self, arrays: Arrays) -> Array:
         return all_hold(self.mask.every, arrays, [*self.batch, self.rows, self.keys])
@@ -250,10 +287,19 @@ def _without_scale(view: View) -> tuple[View, float]:
     return (x, factor) if no_wider and x.scalar is None and _LEAST < factor < _MOST else (view, 1.0)
 
 
+def _resembles_softmax(view: View, depth: int = 4) -> bool:
+    parts = view.args if depth and view.op in ("mul", "div", "select_n") else ()
+    return (
+        any(find_softmax(x) or _resembles_softmax(x, depth - 1) for x in parts) or view.op == "exp"
+    )
+
+
 def attention(anchor: Node, _freezing: bool) -> Iterator[Match]:
     root = View.of(anchor)
     for p, v in (root.args, root.args[::-1]) if root.args else ():
         if (found := find_softmax(p)) is None:
+            if _resembles_softmax(p):
+                raise Miss("its weights are not just a softmax, as with dropout or `where=`")
             continue
         if not found.is_along(root.summed):
             raise Miss("its softmax is not along the axis that it sums")
@@ -265,13 +311,20 @@ def attention(anchor: Node, _freezing: bool) -> Iterator[Match]:
         found_here = _Attention(root, p, v, scores, found.x.node.dtype)
         if not all(_LEAST < x < _MOST for x in (found_here.scale, found_here.cap or 1)):
             raise Miss("its scale is out of range")
+        shown, build = found_here, found_here.build
+        if found_here.biases and len(scores.steps) == 1:
+            with contextlib.suppress(Miss):
+                hopeful = _Attention(root, p, v, scores, found.x.node.dtype, hopeful=True)
+                if len(hopeful.mask.dense) < len(hopeful.mask.every):  # It can skip tiles.
+                    shown = hopeful
+                    build = functools.partial(hopeful.unless_a_row_is_hidden, found_here)
         flops = flops_of(first.eqn) + flops_of(anchor.eqn)
         yield Match(
             op="attention",
-            extras=found_here.names,
+            extras=shown.names,
             root=root,
-            operands=found_here.operands,
-            build=found_here.build,
+            operands=[*found_here.operands, *shown.operands],
+            build=build,
             dtype=found_here.dtype,
             first=first,
             flops=flops,

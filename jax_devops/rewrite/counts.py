@@ -41,6 +41,9 @@ def flops_of(eqn: Any) -> int:
     if name == "dot_general":
         summed = params["dimension_numbers"][0][0]
         return 2 * count(shapes[2]) * count([shapes[0][axis] for axis in summed])
+    if name == "ragged_dot_general":
+        summed = params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0][0]
+        return 2 * count(shapes[-1]) * count([shapes[0][axis] for axis in summed])
     if name == "conv_general_dilated":
         filters = shapes[1][params["dimension_numbers"].rhs_spec[0]]
         # Dilating the input adds only zeros.

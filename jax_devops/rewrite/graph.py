@@ -147,6 +147,14 @@ def _deduce(node: Node) -> None:
             node.array = np.asarray(node.inputs[0].array)[tuple(ranges)]
 
 
+def _is_stored_transposed(node: Node) -> bool:
+    """Whether a product can write it so for all its uses. The next product then reads that."""
+    if node.op != "transpose" or node.inputs[0].op != "dot_general":
+        return False
+    shared = len(node.inputs[0].users) == 1 < len(set(node.users)) + node.escapes
+    return shared and any(user.op == "dot_general" for user in node.users)
+
+
 class Graph:
     """Takes a program whose `jit`s are inlined. A body also takes its links into `enclosing`."""
 
@@ -172,6 +180,8 @@ class Graph:
             self._add(position, eqn)
         for atom in program.jaxpr.outvars:
             self[atom].escapes = True
+        for node in filter(_is_stored_transposed, self._nodes.values()):
+            node.alias = None
 
     @classmethod
     def of_body(cls, eqn: JaxprEqn, operands: Sequence[Node]) -> Graph:

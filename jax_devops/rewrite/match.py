@@ -41,6 +41,8 @@ class Match:
     flops: int
     flops_per_example: int
     scales_weights: bool = False
+    # Why XLA is faster on the CPU, whatever the counts say.
+    drawback: str | None = None
 
 
 def common_dtype(*views: View) -> Any:

@@ -12,7 +12,16 @@ from jax_devops.core.dtypes import compute_dtype
 from jax_devops.ops.norm import group_norm, layer_norm, rms_norm
 from jax_devops.rewrite.activations import Epilogue, epilogues
 from jax_devops.rewrite.graph import Node, count
-from jax_devops.rewrite.match import Match, Miss, Step, common_dtype, fold, is_close, names_of
+from jax_devops.rewrite.match import (
+    Match,
+    Miss,
+    Step,
+    common_dtype,
+    fold,
+    is_close,
+    names_of,
+    wake_of,
+)
 from jax_devops.rewrite.views import Arrays, Labels, View, atoms, size_of
 
 
@@ -171,6 +180,7 @@ def _norm(epilogue: Epilogue, spread: _Spread, epsilon: float) -> Match | None:
             y = rms_norm(data, scale, axis=layout.axis, **options)
         return root.write(y, layout.axes)
 
+    fuses = not spread.centered and len(wake_of(root.node).ends) > 1
     each = 7 if spread.centered else 4
     return Match(
         op=op,
@@ -182,6 +192,7 @@ def _norm(epilogue: Epilogue, spread: _Spread, epsilon: float) -> Match | None:
         first=epilogue.anchor.node,
         flops=each * count(root.node.shape),
         flops_per_example=each * count([size_of(along)]),
+        drawback="XLA fuses it with what follows" if fuses else None,
     )
 
 
@@ -222,4 +233,4 @@ def norm(anchor: Node, _freezing: bool) -> Iterator[Match]:
             found = True
             yield match
     if not found:
-        raise Miss("its statistic has another use, such as in a gradient")
+        raise Miss("its statistic has another use, such as in a gradient, or is applied otherwise")

@@ -19,12 +19,12 @@ class _Least(NamedTuple):
     per_example: int = 0
 
 
-_NORM = _Least(2**15, 64)
+_NORM = _Least(2**18, 64)
 _LEAST = {
-    "gemm": _Least(2**17, 2**12),
+    "gemm": _Least(2**19, 2**15),
     "conv": _Least(2**12),
     "conv_transpose": _Least(2**12),
-    "attention": _Least(2**15, 2**12),
+    "attention": _Least(2**16, 2**15),
     "softmax": _Least(2**16, 40),
     "layer_norm": _NORM,
     "rms_norm": _NORM,
@@ -59,4 +59,4 @@ def why_unpaid(match: Match, choice: Choice, backend: Backend) -> str | None:
         return "too small to pay for a call"
     if match.flops_per_example < least.per_example:
         return "XLA is faster on many tiny examples"
-    return None
+    return match.drawback

@@ -97,6 +97,7 @@ def dot_precision(node: Node) -> Any:
 
 
 def gemm(anchor: Node, freezing: bool) -> Iterator[Match]:
+    _require_kernel(None if anchor.op == "dot_general" else "ragged products")
     dot_precision(anchor)
     for epilogue in epilogues(anchor):
         if epilogue.anchor.op and (match := _gemm(epilogue, freezing)):
@@ -166,8 +167,15 @@ def _gemm(epilogue: Epilogue, freezing: bool) -> Match | None:
         first=product.node,
         flops=flops,
         flops_per_example=flops // count([size_of(batch)]),
+        drawback=_too_thin(*(count([size_of(x)]) for x in (summed, rows, columns))),
         scales_weights=bool(terms.scales),
     )
+
+
+def _too_thin(depth: int, rows: int, columns: int) -> str | None:
+    if depth == 1:
+        return "it sums nothing, so XLA fuses it"
+    return "XLA is faster on so few features" if max(depth, min(rows, columns)) <= 16 else None
 
 
 class _Stored(NamedTuple):

@@ -33,6 +33,7 @@ from jax_devops.rewrite.softmax import softmax
 Pattern = Callable[[Node, bool], Iterator[Match]]
 PATTERNS: dict[str | None, Sequence[Pattern]] = {
     "dot_general": [attention, gemm],
+    "ragged_dot_general": [gemm],
     "conv_general_dilated": [conv],
     **{op: [norm] for op in ("rsqrt", "sqrt", "pow", "integer_pow")},
     "div": [softmax, norm],

@@ -25,8 +25,13 @@ class Softmax(NamedTuple):
 
 
 def _shifted(view: View) -> Softmax | None:
-    """`exp(x - max(x))`. The shift cancels, so it may or may not have a derivative."""
-    if view.op != "exp" or (difference := view.args[0]).op != "sub":
+    """`exp(x - max(x))`."""
+    return _less_peak(view.args[0], view.source.node) if view.op == "exp" else None
+
+
+def _less_peak(difference: View, first: Node) -> Softmax | None:
+    """`x - max(x)`. The shift cancels in a softmax, so it may or may not have a derivative."""
+    if difference.op != "sub":
         return None
     x, peak = difference.args
     peak = peak.args[0] if peak.op == "stop_gradient" else peak
@@ -35,7 +40,7 @@ def _shifted(view: View) -> Softmax | None:
     (inner,) = peak.args
     inner = inner.args[0] if inner.op == "stop_gradient" and inner.node is not x.node else inner
     along = x.spanned_by(inner, peak.summed)
-    return Softmax(x, along, view.source.node) if along else None
+    return Softmax(x, along, first) if along else None
 
 
 def _spelled_out(view: View) -> Softmax | None:
@@ -107,8 +112,12 @@ def _in_body(view: View) -> Softmax | None:
 def find_softmax(view: View) -> Softmax | None:
     if found := _in_body(view):
         node = view.source.node
-        return found if _has_true_derivative(node, found._replace(x=view.source)) else None
-    return _spelled_out(view)
+        found = found if _has_true_derivative(node, found._replace(x=view.source)) else None
+    else:
+        found = _spelled_out(view)
+    # Some subtract the maximum themselves, before they call one.
+    again = _less_peak(found.x, found.first) if found else None
+    return again if found and again and again.is_along(found.along) else found
 
 
 def softmax(anchor: Node, _freezing: bool) -> Iterator[Match]:

@@ -97,6 +97,12 @@ def _of_operand(node: Node, labels: Labels, index: int) -> Labels | None:
     return sum((axis for axis, size in zip(axes, shape, strict=True) if size != 1), ())
 
 
+def labels_in(x: Array, groups: Sequence[Iterable[Label]]) -> Labels:
+    """Of an array with an axis for each group, which may have size 1."""
+    sized = zip(groups, x.shape, strict=True)
+    return tuple(label for group, size in sized for label in group if size != 1)
+
+
 def rearrange(
     x: Array, labels: Labels, groups: Sequence[Iterable[Label]], full: Collection[Label] = ()
 ) -> Array:
@@ -263,15 +269,15 @@ class View:
 
     def write(self, x: Array, groups: Sequence[Iterable[Label]]) -> Array:
         """`x`, which has an axis for each group, in the node's shape."""
-        sized = zip(groups, x.shape, strict=True)
-        labels = tuple(label for group, size in sized for label in group if size != 1)
         assert self.axes is not None
-        return rearrange(x, labels, self.axes, self.labels)
+        return rearrange(x, labels_in(x, groups), self.axes, self.labels)
 
     def order_of_use(self) -> Labels:
         """The labels as they lie after the transposes that alone follow."""
         node, labels = self.node, self.labels
-        while len(node.users) == 1 and (user := node.users[0]).alias == 0:
+        while len(node.users) == 1 and not node.escapes:
+            if (user := node.users[0]).alias != 0 and user.op != "transpose":
+                break
             if user.size != node.size or (axes := _axes(labels, node.shape)) is None:
                 break
             if user.op == "transpose":

@@ -88,9 +88,16 @@ _GAINED = {
         activation="silu",
     ),
 }
+
+
+def _mirrored(x, w):
+    return jd.accelerate(lambda x, w: jax.lax.conv_transpose(x, w, [2], "SAME"))(x, w)
+
+
 CALLS = [
     *map(_as_stored, calls.FOR_EVERY_TARGET),
     *(calls.sample_program(name, sample) for name, sample in _GAINED.items()),
+    _OnTheCpu(**vars(calls.program_of("mirrored", _mirrored, [(B, 4, 3), (3, 3, 5)]))),
     _OnTheCpu(**vars(calls.program_of("stacked", _in_a_stack, [(B, 6), (3, 6, 6)]))),
 ]
 

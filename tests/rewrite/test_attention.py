@@ -65,6 +65,8 @@ SPELLINGS = {
     "either of two": (masked(lambda: (ahead() <= 0) | (jnp.arange(N) < 3)), "mask"),
     "softcap": (attend(lambda s: 0.7 * jnp.tanh(s / 0.7)), "softcap"),
     "masked, then scaled": (attend(lambda s: jnp.where(ahead() <= 0, s, -1e20) * 0.3), "causal"),
+    "a maximum subtracted first": (attend(lambda s: s - s.max(-1, keepdims=True)), ""),
+    "a temperature for each head": (attend(lambda s: s / np.float32([[[2]], [[-3]], [[4]]])), ""),
     "a small penalty": (attend(lambda s: s + jnp.where(ahead() <= 0, 0, -3.0)), "bias"),
 }
 
@@ -86,6 +88,8 @@ NEAR_MISSES = {
     "the other axis": (attend(softmax=lambda s: jax.nn.softmax(s, -2)), "not along the axis"),
     "two axes": (attend(softmax=lambda s: jax.nn.softmax(s, (1, 3))), "not along the axis"),
     "a mild fill": (masked(lambda: ahead() <= 0, -5.0), "may still count"),
+    "a scale for each key": (attend(lambda s: s * np.arange(N, dtype="f")), "varies with the key"),
+    "dropout": (attend(softmax=lambda s: by_hand(s) * (ahead() % 2) / 0.5), "as with dropout"),
     "stop_gradient": (attend(lax.stop_gradient), "not just a product"),
     "a cap after the mask": (
         attend(lambda s: jnp.tanh(jnp.where(ahead() <= 0, s, -1e9))),
@@ -121,6 +125,12 @@ def test_a_row_that_a_finite_fill_hides_keeps_its_value(fill):
     check(masked(lambda mask: mask, fill), [*qkv(), mask], ["attention + mask"])
     added = attend(lambda s, mask: s + jnp.where(mask, 0, fill))
     check(added, [*qkv(), mask], ["attention + bias"])
+
+
+@pytest.mark.parametrize("padded", [[], [4, 5], [0, 1]])
+def test_a_bias_from_a_causal_and_a_padding_mask_skips_tiles(padded):
+    fn = attend(lambda s, keep: s + jnp.where((ahead() <= 0) & keep, 0, LOWEST))
+    check(fn, [*qkv(), ~np.isin(range(N), padded)], ["attention + causal + mask"])
 
 
 @pytest.mark.parametrize("padding", [0, 3])

@@ -9,7 +9,16 @@ import pytest
 from jax import lax
 
 import jax_devops as jd
-from tests.rewrite.harness import accelerate, calls, check, normal, reasons
+from tests.devices import LEADERS, on
+from tests.rewrite.harness import (
+    accelerate,
+    assert_close,
+    calls,
+    check,
+    normal,
+    reasons,
+    with_gradients,
+)
 
 C = math.sqrt(2 / math.pi)
 
@@ -161,6 +170,34 @@ def test_convolutions(name):
     check(fn, normal(*shapes), expected)
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("numbers", [("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW")])
+@on(LEADERS)
+def test_the_weights_of_a_transposed_convolution_are_read_where_they_lie(device, numbers, groups):
+    def fn(x, w):
+        options = {"lhs_dilation": (2, 3), "feature_group_count": groups}
+        return lax.conv_general_dilated(
+            x, w, (1, 1), [(2, 1), (3, 2)], dimension_numbers=numbers, **options
+        )
+
+    sizes = {"N": 2, "C": 6, "I": 6 // groups, "O": 34, "H": 3, "W": 4}
+    args = normal(*([sizes[axis] for axis in each] for each in numbers[:2]))
+    fast = jd.accelerate(fn, backend=device.backend)
+    assert_close(with_gradients(fast)(*args), with_gradients(fn)(*args))
+    if device.backend == "cpu":
+        assert "reverse" not in jax.jit(fast).lower(*args).as_text()
+
+
+def test_a_transpose_with_two_uses_is_stored_once():
+    def fn(c, a, b):
+        y = (a @ b).mT
+        return jnp.tensordot(c, y, 1), (y * y).sum((1, 2))
+
+    args = normal((4,), (4, 64, 2), (4, 2, 96))
+    sizes = jax.jit(accelerate(fn)).lower(*args).compile().memory_analysis()
+    assert sizes.temp_size_in_bytes < 1.5 * 4 * (4 * 64 * 96)
+
+
 def pooled(x, op, window, padding="SAME"):
     return lax.reduce_window(x, -jnp.inf if op is lax.max else 0.0, op, window, window, padding)
 
@@ -251,4 +288,8 @@ def test_only_what_pays_is_replaced_by_default():
     assert calls(jnp.matmul, *shapes((64, 256), (256, 256))) == ["gemm"]
     assert "too small" in reasons(jnp.matmul, *shapes((4, 4), (4, 4)))
     assert "tiny examples" in reasons(jnp.matmul, *shapes((99_999, 2, 2), (99_999, 2, 2)))
+    assert "sums nothing" in reasons(jnp.matmul, *shapes((1024, 1), (1, 1024)))
+    assert "few features" in reasons(jnp.matmul, *shapes((99_999, 8), (8, 8)))
+    sizes = np.ones(4, np.int32)
+    assert "ragged" in reasons(lax.ragged_dot, *shapes((4, 64), (4, 64, 64)), sizes)
     assert calls(jax.nn.gelu, *shapes((1024, 1024))) == []

@@ -9,19 +9,24 @@ namespace {
 int CoreRank(const Call& call) { return WindowRank(call) + 2; }
 
 // Checks x, w and y against each other, whichever of them is the result.
-void ParseShape(Call& call, const Buffer& x, const Buffer& w, const Buffer& y, ConvShape& op) {
+void ParseShape(Call& call, const Buffer& x, const Buffer& w, const Buffer& y, ConvShape& op,
+                bool mirrored = false) {
   RequireFloat(x);
   RequireDtype(w, x.dtype);
   RequireDtype(y, x.dtype);
   const bool last = call.Flag("channels_last");
   const int core = CoreRank(call), rank = core - 2;
-  const int64_t images = x.dim(-core), channels = x.dim(last ? -1 : 1 - core),
-                filters = w.dim(last ? -1 : -core);
+  const int64_t images = x.dim(-core), channels = x.dim(last ? -1 : 1 - core);
+  const int64_t w_filters = w.dim(last ? -1 : -core);
+  const int64_t filters = mirrored ? y.dim(last ? -1 : 1 - core) : w_filters;
+  Require(!mirrored || w_filters == channels, w.name, " must have ", channels,
+          " filters, got shape ", w.shape);
   const int64_t groups = call.Int("groups");
   Require(groups >= 1 && channels % groups == 0 && filters % groups == 0, "groups must divide ",
           channels, " channels and ", filters, " filters, got ", groups);
-  Require(w.dim(last ? -2 : 1 - core) == channels / groups, w.name, " must have ",
-          channels / groups, " channels per group, got shape ", w.shape);
+  const int64_t per_group = (mirrored ? filters : channels) / groups;
+  Require(w.dim(last ? -2 : 1 - core) == per_group, w.name, " must have ", per_group,
+          " channels per group, got shape ", w.shape);
   const Window window =
       ParseWindow(call, SpatialSizes(x, rank, last), w.last(last ? core : rank).first(rank));
   RequireOutputs(y, images, filters, window, last);
@@ -92,7 +97,8 @@ void Parse(Call& call, Conv& op) {
 void Parse(Call& call, ConvTranspose& op) {
   const int core = CoreRank(call);
   const Buffer x = call.Operand("x", core), w = call.Operand("w", core), y = call.Result("y", core);
-  ParseShape(call, y, w, x, op);
+  op.mirrored = call.Flag("mirrored", false);
+  ParseShape(call, y, w, x, op, op.mirrored);
   Buffer bias{};
   const BatchAxes bias_axes = ParseBias(call, x.dtype, op.channels, bias);
   op.x = x.data;

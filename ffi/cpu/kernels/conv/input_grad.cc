@@ -123,23 +123,43 @@ void TransposeTaps(Address from, int64_t count, int64_t taps, Address to, int64_
   });
 }
 
+// Mirrored weights, as those of the convolution that is transposed.
+Weights Unmirrored(ops::ConvShape shape, Address start) {
+  const int64_t channels = shape.channels;
+  shape.channels = shape.filters, shape.filters = channels;
+  const Convolution spread = Describe(shape, {}, start, {});
+  const Weights& w = spread.w;
+  return {start + (spread.taps() - 1) * w.column,
+          w.group,
+          w.channel,
+          w.filter,
+          -w.frame,
+          -w.row,
+          -w.column};
+}
+
 // x of `forward` is the result, to which its epilogue applies, and its y the operand.
 void InputGrad(const Convolution& forward, const Pool& pool, const Planner& planner) {
   Convolution conv = Swapped(forward);
   const int64_t taps = conv.taps();
-  if (taps == 1 || conv.w.filter != taps || conv.w.column != 1 || conv.filters < conv.lanes()) {
+  const Weights w = conv.w;
+  if (taps == 1 || Min(w.filter, w.channel) != taps || (w.column != 1 && w.column != -1) ||
+      conv.filters < conv.lanes()) {
     return ConvolvePhases(conv, pool, planner);
   }
   // With channels first, packing would pick one weight from each run of taps. So it reads a copy,
-  // as [taps, groups, channels, filters].
+  // whose first axis is the taps.
+  const int64_t before = w.column == 1 ? 0 : taps - 1;
   const int64_t group = conv.channels * conv.filters, count = conv.groups * group;
   const int64_t tap = Staggered<uint16_t>(count);
   const Scratch<char> memory(planner.dry_run ? 0 : taps * tap * conv.w.start.bytes());
   const Address copy{memory.data(), conv.w.start.dtype};
   WithComputeType(copy.dtype, [&]<class F>() {
-    if (!planner.dry_run && count > 0) TransposeTaps<F>(conv.w.start, count, taps, copy, tap, pool);
+    if (!planner.dry_run && count > 0)
+      TransposeTaps<F>(w.start + -before, count, taps, copy, tap, pool);
   });
-  conv.w = {copy, group, 1, conv.filters, conv.w.frame * tap, conv.w.row * tap, tap};
+  conv.w = {copy + before * tap, group,       w.filter / taps, w.channel / taps,
+            w.frame * tap,       w.row * tap, w.column * tap};
   ConvolvePhases(conv, pool, planner);
 }
 
@@ -154,6 +174,7 @@ void Run(const ops::ConvTranspose& op, const Pool& pool, const Planner& planner)
           return products::Address{data, op.dtype} + offsets[array];
         };
         auto forward = products::Describe(op, at(op.y, op.kY), at(op.w, op.kW), at(op.x, op.kX));
+        if (op.mirrored) forward.w = products::Unmirrored(op, forward.w.start);
         forward.bias = at(op.bias, op.kBias);
         forward.activation = op.activation;
         products::InputGrad(forward, threads, planner);

@@ -2,6 +2,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/error.h"
 #include "gpu/launch.h"
 #include "gpu/launchers/product/correlation.h"
 #include "gpu/launchers/product/plan.h"
@@ -168,6 +169,7 @@ void Transposed(Correlation whole, const ops::Window& window, int64_t examples,
 }
 
 void Transpose(const ops::ConvTranspose& op, const Stream& stream) {
+  Require(!op.mirrored, "only the CPU takes mirrored weights");
   const auto array = [&](const void* data, int i) { return Tensor(data, op.dtype, op.batch, i); };
   Correlation c = Describe(op, array(op.y, op.kY), array(op.w, op.kW), array(op.x, op.kX));
   c.bias = array(op.bias, op.kBias);
