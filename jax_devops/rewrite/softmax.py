@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -56,63 +56,59 @@ def _spelled_out(view: View) -> Softmax | None:
     return None
 
 
-def _other_factor(view: View, y: Node, labels: Labels) -> View | None:
-    """The `t` of `y * t`."""
-    for a, b in (view.args, view.args[::-1]) if view.op == "mul" else ():
-        if a.is_same(View(y, labels)):
-            return b
-    return None
+def _factors(view: View) -> list[Sequence[View]]:
+    return [view.args, view.args[::-1]] if view.op == "mul" else []
 
 
-def _has_true_derivative(node: Node, found: Softmax) -> bool:
+def _has_true_derivative(call: View, found: Softmax) -> bool:
     """Whether the custom rule gives `y * (t - sum(y * t))`, with the same softmax for `y`."""
-    eqn, x = node.eqn, node.inputs[-1].aval
+    eqn, x = call.node.eqn, call.node.inputs[0].aval
     assert eqn is not None
 
-    def call(x: Array) -> Array:
+    def run(x: Array) -> Array:
         return jaxprs.bind(eqn, x)[0]
 
     try:
         with eqn.ctx.manager:
-            rule = jax.make_jaxpr(lambda x, t: jax.jvp(call, [x], [t]))(x, x)
+            rule = jax.make_jaxpr(lambda x, t: jax.jvp(run, [x], [t]))(x, x)
     except Exception:  # A rule may raise anything, in a program that never asks for it.
         return False
     graph = Graph(jaxprs.without_jits(rule))
-    (x_node, t), (y, tangent), labels = graph.inputs, graph.outputs, found.x.labels
-    again = _spelled_out(View(y, labels)) or _in_body(View(y, labels))
-    if not (again and again.x.is_same(View(x_node, labels)) and again.is_along(found.along)):
+    x, t = (View(node, found.x.labels) for node in graph.inputs)
+    y, tangent = (View(node, call.labels) for node in graph.outputs)
+    again = _spelled_out(y) or _outside(y, _in_body(y))
+    if not (again and again.x.is_same(x) and again.is_along(found.along)):
         return False
-    centered = _other_factor(View(tangent, labels), y, labels)
+    centered = next((b for a, b in _factors(tangent) if a.is_same(y)), None)
     if centered is None or centered.op != "sub" or (total := centered.args[1]).op != "reduce_sum":
         return False
-    term = total.args[0]
-    inner = _other_factor(term, y, term.labels)
-    if inner is None or not (inner.is_same(View(t, term.labels))):
-        return False
-    along = centered.args[0].spanned_by(inner, total.summed)
-    return centered.args[0].is_same(View(t, labels)) and bool(along and found.is_along(along))
+
+    def is_summed(outer: View, inner: View) -> bool:
+        return found.is_along(outer.spanned_by(inner, total.summed) or ())
+
+    sums = (is_summed(y, a) and is_summed(t, b) for a, b in _factors(total.args[0]))
+    return centered.args[0].is_same(t) and any(sums)
 
 
 def _in_body(view: View) -> Softmax | None:
-    """A call with a custom derivative, as newer JAX's softmax is."""
-    source = view.source
-    node = source.node
+    """A call with a custom derivative, as newer JAX's softmax is. Its `x` is the body's input."""
+    node = view.source.node
     if node.op != "custom_jvp_call" or len(node.inputs) != 1 or node.eqn is None:
         return None
     body = Graph.of_body(node.eqn, node.inputs)
-    found = _spelled_out(View(body.outputs[0], source.labels))
-    if found and found.x.is_same(View(body.inputs[0], source.labels)):
-        same_type = node.inputs[0].aval == node.aval
-        return (
-            Softmax(View(node.inputs[0], source.labels), found.along, node) if same_type else None
-        )
-    return None
+    found = _spelled_out(View(body.outputs[0], view.source.labels))
+    fits = found and found.x.node is body.inputs[0] and found.x.node.dtype == node.dtype
+    return found if fits else None
+
+
+def _outside(call: View, found: Softmax | None) -> Softmax | None:
+    node = call.source.node
+    return Softmax(View(node.inputs[0], found.x.labels), found.along, node) if found else None
 
 
 def find_softmax(view: View) -> Softmax | None:
     if found := _in_body(view):
-        node = view.source.node
-        found = found if _has_true_derivative(node, found._replace(x=view.source)) else None
+        found = _outside(view, found) if _has_true_derivative(view.source, found) else None
     else:
         found = _spelled_out(view)
     # Some subtract the maximum themselves, before they call one.
