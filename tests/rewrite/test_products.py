@@ -2,6 +2,8 @@
 
 import math
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,8 @@ from jax import lax
 
 import jax_devops as jd
 from tests.devices import LEADERS, on
+from tests.ffi import raw
+from tests.plans import kernel_calls
 from tests.rewrite.harness import (
     accelerate,
     assert_close,
@@ -186,6 +190,23 @@ def test_the_weights_of_a_transposed_convolution_are_read_where_they_lie(device,
     assert_close(with_gradients(fast)(*args), with_gradients(fn)(*args))
     if device.backend == "cpu":
         assert "reverse" not in jax.jit(fast).lower(*args).as_text()
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ((4, 5, 3), "must have 5 filters"),
+        ((5, 5, 3), "4 channels per group"),
+        ((5, 4, 3), "only the CPU"),
+    ],
+)
+@on([device for device in LEADERS if device.emulated])
+def test_a_wrong_direct_call_with_mirrored_weights_is_refused(device, shape, message):
+    x, w = normal((1, 4, 6), (4, 5, 3))
+    (call,) = kernel_calls(device.backend, functools.partial(jd.conv_transpose, layout="NCW"), x, w)
+    call = call._replace(attributes=call.attributes | {"mirrored": True})
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        raw.run(device.backend, call, [x, *normal(shape)])
 
 
 def test_a_transpose_with_two_uses_is_stored_once():
