@@ -1,8 +1,7 @@
 """Products, convolutions and pools, and what folds into them."""
 
-import math
-
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -203,7 +202,12 @@ def test_the_weights_of_a_transposed_convolution_are_read_where_they_lie(device,
 @on([device for device in LEADERS if device.emulated])
 def test_a_wrong_direct_call_with_mirrored_weights_is_refused(device, shape, message):
     x, w = normal((1, 4, 6), (4, 5, 3))
-    (call,) = kernel_calls(device.backend, functools.partial(jd.conv_transpose, layout="NCW"), x, w)
+    (call,) = kernel_calls(
+        device.backend,
+        functools.partial(jd.conv_transpose, layout="NCW", backend=device.backend),
+        x,
+        w,
+    )
     call = call._replace(attributes=call.attributes | {"mirrored": True})
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         raw.run(device.backend, call, [x, *normal(shape)])
