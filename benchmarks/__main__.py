@@ -22,7 +22,7 @@ from benchmarks.session import Session
 from jax_devops.cli import pattern
 from jax_devops.cli.contenders import WrongResult
 
-PEERS = ("xla", "torch", "onnx")
+PEERS = ("xla", "torch", "onnx", "openvino")
 CHART = Path("build/benchmarks.svg")
 
 

@@ -3,28 +3,26 @@
 It gets constant weights, which it packs ahead of time, and images and heads in its own layout.
 """
 
+import dataclasses
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import onnxruntime
-from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks import peer_form
 from benchmarks.machine import cores
+from benchmarks.onnx_graph import Graph
 from jax_devops.cli.timing import Contender
 from jax_devops.core.samples import Sample
 
 NAME = "ONNX Runtime"
 VERSION = onnxruntime.__version__
 
-_OPSET, _IR_VERSION = 23, 11  # The first with Attention.
 _INPUTS = ("x", "a", "q", "k", "v", "residual")
 _PLAIN_NODES = {"relu": "Relu", "leaky_relu": "LeakyRelu", "celu": "Celu", "round": "Round"}
-# An operator, its inputs and its attributes. The input _LAST is the output of the node before.
+# An operator, its inputs and its attributes.
 Node = tuple[str, list[str], dict[str, Any]]
-_LAST = "last"
 
 
 def _window(params: dict[str, Any], rank: int) -> dict[str, Any]:
@@ -77,46 +75,13 @@ def _main_node(op: str, form: peer_form.PeerForm) -> Node | None:
     return (_PLAIN_NODES[op], names, {}) if op in _PLAIN_NODES else None
 
 
-def _epilogue(case: Sample) -> Iterator[Node]:
-    if "residual" in case.operands:
-        yield "Add", [_LAST, "residual"], {}
-    match case.params.get("activation"):
-        case "relu":
-            yield "Relu", [_LAST], {}
-        case "gelu":
-            yield "Gelu", [_LAST], {"approximate": "tanh"}
-        case "gelu_exact":
-            yield "Gelu", [_LAST], {}
-        case "silu":
-            yield "Sigmoid", [_LAST], {}
-            yield "Mul", [_LAST, "y0" if "residual" not in case.operands else "y1"], {}
-
-
-def _session(
-    nodes: list[Node], inputs: dict[str, np.ndarray], constants: dict[str, np.ndarray]
-) -> Any:
-    def typed(name: str, shape: Any = None) -> Any:
-        return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
-
-    graph = helper.make_graph(
-        [
-            helper.make_node(
-                kind, [f"y{i - 1}" if x == _LAST else x for x in xs], [f"y{i}"], **rest
-            )
-            for i, (kind, xs, rest) in enumerate(nodes)
-        ],
-        nodes[0][0],
-        [typed(name, x.shape) for name, x in inputs.items()],
-        [typed(f"y{len(nodes) - 1}")],
-        [numpy_helper.from_array(x, name) for name, x in constants.items()],
-    )
-    opsets = [helper.make_opsetid("", _OPSET)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+def of_graph(model: Any, inputs: dict[str, np.ndarray]) -> Contender:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = cores()
-    return onnxruntime.InferenceSession(
+    session = onnxruntime.InferenceSession(
         model.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
+    return Contender(NAME, lambda: session.run(None, inputs)[0])
 
 
 def contenders(case: Sample) -> list[Contender]:
@@ -126,8 +91,13 @@ def contenders(case: Sample) -> list[Contender]:
     node = _main_node(case.op, form)
     if node is None:
         return []
-    constants = {name: np.ascontiguousarray(x) for name, x in form.arrays.items()}
-    inputs = {name: constants.pop(name) for name in _INPUTS if name in constants}
-    session = _session([node, *_epilogue(case)], inputs, constants)
+    arrays = {name: np.ascontiguousarray(x) for name, x in form.arrays.items()}
+    inputs = {name: x for name, x in arrays.items() if name in _INPUTS}
+    graph, (kind, names, attributes) = Graph(), node
+    y = graph.node(
+        kind, *(name if name in inputs else arrays[name] for name in names), **attributes
+    )
+    y = graph.node("Add", y, "residual") if "residual" in inputs else y
+    model = graph.model(inputs, graph.activate(y, case.params.get("activation")))
     fetch = functools.partial(form.restore, "result")
-    return [Contender(NAME, lambda: session.run(None, inputs)[0], fetch=fetch)]
+    return [dataclasses.replace(of_graph(model, inputs), fetch=fetch)]

@@ -16,7 +16,11 @@ from jax_devops.core.samples import Sample
 
 T = TypeVar("T")
 
-_PEERS = {"torch": ("torch_peer", ["torch"]), "onnx": ("onnx_peer", ["onnx", "onnxruntime"])}
+_PEERS = {
+    "torch": ("torch_peer", ["torch"]),
+    "onnx": ("onnx_peer", ["onnx", "onnxruntime"]),
+    "openvino": ("openvino_peer", ["onnx", "openvino"]),
+}
 
 
 def cpu() -> Any:
@@ -26,7 +30,7 @@ def cpu() -> Any:
 @dataclasses.dataclass
 class Session:
     only: str = ""
-    against: Sequence[str] = ("xla", "torch", "onnx")
+    against: Sequence[str] = ("xla", "torch", "onnx", "openvino")
     seconds: float = 0.15
     seed: int = 0
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import comparisons, models, properties, report
+from benchmarks import comparisons, models, properties, report, runtimes
 from benchmarks.machine import cores
 from benchmarks.session import Session
 from jax_devops.cli.info import describe_device
@@ -18,6 +18,7 @@ SUITES: dict[str, Callable[[Session], report.Section | None]] = {
     "others": comparisons.other_ops,
     "untuned": comparisons.other_shapes,
     "models": models.models,
+    "runtimes": runtimes.runtimes,
     "rewriting": models.rewriting,
     "conv-backward": comparisons.conv_backward,
     "attention-backward": comparisons.attention_backward,
