@@ -15,6 +15,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 import jax_devops as jd
 from jax_devops.core.op import Op
 from jax_devops.rewrite import jaxprs
+from jax_devops.rewrite.hoisting import Hoisted
 
 _OPSET, _IR_VERSION = 23, 11  # The first with Attention.
 _ARITHMETIC = {"add": "Add", "sub": "Sub", "mul": "Mul", "div": "Div"}
@@ -72,7 +73,13 @@ class Graph:
             return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
 
         given = [typed(name, x.shape) for name, x in inputs.items()]
-        graph = helper.make_graph(self._nodes, "model", given, [typed(output)], self._constants)
+        # ONNX Runtime would run an unused node, and fuse nothing across it.
+        used = {output}
+        for node in reversed(self._nodes):
+            used.update(node.input if node.output[0] in used else ())
+        nodes = [node for node in self._nodes if node.output[0] in used]
+        constants = [each for each in self._constants if each.name in used]
+        graph = helper.make_graph(nodes, "model", given, [typed(output)], constants)
         opsets = [helper.make_opsetid("", _OPSET)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
 
@@ -195,10 +202,10 @@ def _program(graph: Graph, program: ClosedJaxpr, inputs: Sequence[Value]) -> lis
 
 def of_model(fn: Any, params: Any, x: Any) -> ModelProto:
     """Its one input is named "x"."""
-    (program, _), _ = jd.freeze(fn, params, backend="cpu").recipe.rewritten([x], {})
-    graph, weights = (
-        Graph(),
-        [leaf for leaf in jax.tree.leaves(params) if isinstance(leaf, jax.Array)],
-    )
-    (output,) = _program(graph, program, [*jax.device_get(weights), "x"])
+    recipe = jd.freeze(fn, params, backend="cpu").recipe
+    hoisted = Hoisted.of(recipe.rewritten([x], {})[0].program, len(recipe.weights))
+    prepare = jax.jit(jaxprs.value_of(hoisted.preparation(hoisted.stored)))
+    prepared = prepare(*(leaf for leaf in jax.tree.leaves(params) if isinstance(leaf, jax.Array)))
+    graph = Graph()
+    (output,) = _program(graph, hoisted.rest(), [*jax.device_get(prepared), "x"])
     return graph.model({"x": x}, output)
