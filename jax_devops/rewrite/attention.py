@@ -156,13 +156,13 @@ class _Attention:
         self.dtype = common_dtype(root, self.q, self.k, v)
 
         core = {*self.rows, *self.keys, *self.features, *self.values}
-        order = dict.fromkeys(x for x in (*self.q.labels, *root.labels) if x not in core)
+        q_order, k_order = (_ending_with(self.features, x.labels) for x in (self.q, self.k))
+        order = dict.fromkeys(x for x in (*q_order, *root.labels) if x not in core)
         self.batch = [(label,) for label in order]
         # The larger operands are read where they lie.
-        lead, axis = max(
-            (self.k, self.keys), (self.q, self.rows), key=lambda x: count(x[0].node.shape)
-        )
-        later = lead.labels[min(map(lead.labels.index, set(axis) & {*lead.labels}), default=0) :]
+        larger_keys = count(self.k.node.shape) >= count(self.q.node.shape)
+        lead, axis = (k_order, self.keys) if larger_keys else (q_order, self.rows)
+        later = lead[min(map(lead.index, set(axis) & {*lead}), default=0) :]
         self.split = next((i for i, label in enumerate(order) if label in later), len(order))
 
     def _mask(self, fills: Sequence[_Fill]) -> Mask:
@@ -279,6 +279,12 @@ class _Attention:
         p = jax.nn.softmax(lax.reduce_precision(scores, self.limits.nexp, self.limits.nmant))
         y = jnp.moveaxis(jnp.matmul(p, v, precision="highest"), -2, self.split)
         return y.astype(self.dtype)
+
+
+def _ending_with(last: Labels, labels: Labels) -> Labels:
+    """The order in which a product can write its result, if it swaps its operands."""
+    end = max((i + 1 for i, label in enumerate(labels) if label in last), default=0)
+    return labels[end:] + labels[:end]
 
 
 def _without_scale(view: View) -> tuple[View, float]:

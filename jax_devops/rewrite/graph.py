@@ -82,6 +82,8 @@ class Node:
     # The index of the input whose values it has unchanged, and where the enclosing graph has it.
     alias: int | None = None
     outer: Node | None = None
+    # Gives the input of the one call of ours that has replaced all its users.
+    reader: Callable[[], Node] | None = None
 
     def __post_init__(self) -> None:
         self.aval = self.atom.aval

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -67,6 +68,10 @@ def _interior(match: Match, inputs: Sequence[Node]) -> list[Node]:
             found.add(node)
             waiting.extend(node.inputs if node.alias is None else [node.inputs[node.alias]])
     return sorted(found.difference(inputs), key=lambda node: node.position)
+
+
+def _input(program: ClosedJaxpr, index: int) -> Node:
+    return Graph(jaxprs.without_jits(program)).inputs[index]
 
 
 def _following(starts: Sequence[Node], interior: Sequence[Node]) -> set[Node]:
@@ -189,7 +194,9 @@ class Rewriter:
         for node in reversed(interior):
             if not node.escapes and gone.issuperset(node.users):
                 gone.add(node)
-        for node in inputs:
+        for index, node in enumerate(inputs):
+            alone = not node.escapes and gone.issuperset(node.users)
+            node.reader = functools.partial(_input, call.program, index) if alone else None
             node.escapes = True
         # What is left of the graph must neither look into the match, nor end within it.
         for node in gone:

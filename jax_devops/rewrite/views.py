@@ -109,8 +109,11 @@ def rearrange(
     """Gives `x` an axis for each group. One with no label of `x` or of `full` has size 1."""
     labels, needed = atoms(labels), {*atoms(labels), *atoms(full)}
     axes = [axis if needed.intersection(axis) else () for axis in map(atoms, groups)]
-    order = sum(axes, ())
-    if order != labels:
+    if sum(axes, ()) != labels:
+        # With the axes of size 1 in the transpose, XLA can cancel it against the next one.
+        axes = [axis or (Label(1),) for axis in axes]
+        order = sum(axes, ())
+        labels += tuple(label for label in order if label.size == 1)
         kept = [labels.index(label) for label in order if label in labels]
         x = lax.transpose(lax.reshape(x, [label.size for label in labels]), kept)
         if len(kept) < len(order):
@@ -274,7 +277,7 @@ class View:
 
     def order_of_use(self) -> Labels:
         """The labels as they lie after the transposes that alone follow."""
-        node, labels = self.node, self.labels
+        node, labels = self.node.reader() if self.node.reader else self.node, self.labels
         while len(node.users) == 1 and not node.escapes:
             if (user := node.users[0]).alias != 0 and user.op != "transpose":
                 break

@@ -213,3 +213,16 @@ def test_a_softmax_without_a_derivative_still_runs():
     softmax.defjvp(lambda *_: 1 / 0)
     fn = attend(softmax=softmax)
     assert_close(accelerate(fn)(*qkv()), fn(*qkv()))
+
+
+def test_projections_write_what_attention_reads():
+    def fn(x, w):
+        q, k, v = (jax.vmap(lambda x, w=w: w @ x)(x).reshape(N, 2, 4) for w in (w, 2 * w, 3 * w))
+        return attend()(q[None], k[None], v[None])
+
+    args = normal((N, 5), (8, 5))
+    check(fn, args, ["attention", *["gemm"] * 3])
+    assert (
+        "transpose"
+        not in jax.jit(accelerate(fn)).lower(*args).compile().as_text().split("ENTRY")[1]
+    )
