@@ -34,6 +34,12 @@ struct Forward {
     const Matrix<T> streamed[] = {k, v};
     Pipeline<T, B> pipeline{streamed, end, aligned};
     pipeline.Request(0, begin);
+#if defined(__gfx90a__)  // It has no scalar registers left for a softcap.
+    const Softcap<float> softcap{Unpacked(scaling.softcap.limit), Unpacked(scaling.softcap.rate)};
+    const auto capped = [&](float score) { return Unpacked(Cap(score, softcap).score); };
+#else
+    const auto capped = [&](float score) { return Cap(score, scaling.softcap).score; };
+#endif
 #pragma nounroll
     for (int first = begin; first < end; first += B.tile) {
       const int key = first + wave_tile.streamed;
@@ -44,8 +50,7 @@ struct Forward {
       if (scaling.scales_first) {
         scores.ForEach([&](float& score, int, int) { score *= scaling.first; });
         if (scaling.softcap.limit > 0)
-          scores.ForEach(
-              [&](float& score, int, int) { score = Cap(score, scaling.softcap).score; });
+          scores.ForEach([&](float& score, int, int) { score = capped(score); });
       }
       if (op.bias || op.mask || key < plain_from || key + wave_tile.kStreamed > plain_to) {
         ApplyTerms(scores, [&](int r, int offset) {
