@@ -21,6 +21,19 @@ namespace {
 
 using Op = ops::AttentionGrad;
 
+// Batch::At, without an address that the compiler could hold across the loop over examples.
+template <int N>
+JAX_DEVOPS_DEVICE auto OffsetsInLoop(const Batch<N>& batch, int64_t index) {
+  typename Batch<N>::Offsets at{};
+  for (int axis = batch.rank - 1; axis > 0; axis -= 1 + UnhoistableZero(index)) {
+    const int64_t position = index % batch.dims[axis];
+    index /= batch.dims[axis];
+    for (int i = 0; i < N; ++i) at.of[i] += position * batch.strides[i][axis];
+  }
+  for (int i = 0; i < N; ++i) at.of[i] += index * batch.strides[i][0];
+  return at;
+}
+
 // A block's part of the bias or the mask, from its first row on.
 struct Plane {
   const void* array;
@@ -344,7 +357,8 @@ struct Backward {
     } else {
       Unrolled<Tile::kRows>([&](int r) {
         const int row = wave_tile.row + Tile::Row(r);
-        if (row < extent.rows && Tile::Leads()) dbias[row] = 0;
+        if (row < extent.rows && Tile::FirstColumn() == UnhoistableZero(extent.first))
+          dbias[row] = 0;
       });
     }
   }
@@ -364,7 +378,8 @@ struct Backward {
         float total = 0;
         for (const float term : each) total += term;
         total = tile::ReduceRow<T>(total, [](float a, float b) { return a + b; });
-        if (exists && Tile::Leads()) Global(state().dbias)[row] += total;
+        if (exists && Tile::FirstColumn() == UnhoistableZero(first))
+          Global(state().dbias)[row] += total;
       }
     });
   }
@@ -372,7 +387,7 @@ struct Backward {
   JAX_DEVOPS_DEVICE void AddExample(const Progress& progress) {
     const int first = progress.first;
     const Op& op = p.op;
-    const auto at = op.batch.At(progress.example);
+    const auto at = OffsetsInLoop(op.batch, progress.example);
     const int rows = Within((by_query ? op.queries : op.keys) - first, B.rows());
     const Extent extent{KeyLimitsOf<int>(op, at), first, rows, int(op.queries)};
     StoreBlockState(progress, at, extent);
