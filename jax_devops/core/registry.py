@@ -43,6 +43,8 @@ class OpInfo:
     dtypes: Dtypes
     # Takes the result's type, then all the function's arguments by keyword.
     flops: Callable[..., int]
+    # Takes the same, and gives the bytes of its operands that it need not read.
+    unread: Callable[..., int] = lambda *_, **__: 0
 
     # Its result is defined bit for bit.
     exact: bool = False
@@ -106,7 +108,8 @@ class OpInfo:
         arguments = self.bind(*args, **kwargs) | {"backend": XLA.name}
         result = self.result_type(arguments)
         arrays = [*jax.tree.leaves(self._operand_types(arguments)), result]
-        return Cost(self.flops(result, **arguments), sum(x.size * x.dtype.itemsize for x in arrays))
+        size = sum(x.size * x.dtype.itemsize for x in arrays)
+        return Cost(self.flops(result, **arguments), size - self.unread(result, **arguments))
 
     def __repr__(self) -> str:
         return self.name

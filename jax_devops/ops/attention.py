@@ -323,6 +323,31 @@ def _flops(
     return 2 * math.prod(batch) * seen * (q.shape[-1] + value_dim)
 
 
+def _unread(
+    result: Any,
+    k: Any,
+    v: Any,
+    causal: bool,
+    q_offset: Any,
+    kv_length: Any,
+    window: Any,
+    layout: str,
+    **_: Any,
+) -> int:
+    """The keys and values that no query sees, as far as plain numbers tell."""
+    row_axis, _head_axis = _AXES[layout]
+    queries, keys = result.shape[row_axis], k.shape[row_axis]
+    if not _are_known(queries, keys) or keys == 0:
+        return 0
+    first, stop = 0, min(keys, int(kv_length)) if _are_known(kv_length) else keys
+    if _are_known(q_offset) and (causal or window is not None):
+        left, right = (WIDEST, WIDEST) if window is None else map(int, window)
+        first = max(int(q_offset) - left, 0)
+        stop = min(stop, int(q_offset) + queries + (0 if causal else right))
+    hidden = keys - max(stop - first, 0)
+    return hidden * sum(x.size // keys * x.dtype.itemsize for x in (k, v))
+
+
 def attention_sample(
     heads: int, queries: int, keys: int, dim: int, batch: int = 1, kv_heads: int = 0, **params: Any
 ) -> Sample:
@@ -342,6 +367,7 @@ ATTENTION = OpInfo(
     operands=["q", "k", "v", *OPTIONAL],
     dtypes=FLOATS,
     flops=_flops,
+    unread=_unread,
     product=True,
     gradient_targets=["attention_grad"],
     batched=Sample(

@@ -25,9 +25,10 @@ QKV = array(2, 3, 8), array(2, 5, 8), array(2, 5, 4)
         ("conv", [array(5, 5, 2), array(3, 3, 2, 6)], {"layout": "NHWC"}, 2 * 54 * 18, 212),
         ("conv_transpose", [array(4, 5, 5), array(4, 3, 2, 2)], {"groups": 2}, 2 * 100 * 12, 364),
         ("attention", QKV, {}, 2 * 2 * 15 * 12, 192),
-        ("attention", QKV, {"causal": True, "q_offset": 1, "kv_length": 3}, 2 * 2 * 8 * 12, 192),
+        ("attention", QKV, {"causal": True, "q_offset": 1, "kv_length": 3}, 2 * 2 * 8 * 12, 144),
         ("attention", QKV, {"causal": True, "q_offset": array(2, dtype="int32")}, 720, 194),
-        ("attention", QKV, {"window": (1, 1)}, 2 * 2 * 8 * 12, 192),
+        ("attention", QKV, {"window": (1, 1)}, 2 * 2 * 8 * 12, 168),
+        ("attention", QKV, {"window": (0, 0), "q_offset": 2}, 2 * 2 * 3 * 12, 144),
     ],
 )
 def test_cost(name, operands, params, flops, elements):
