@@ -10,7 +10,7 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks.machine import force_avx2
+from benchmarks.machine import force_avx2, keep_freed_memory
 
 # These must be set before the libraries are imported.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -52,6 +52,7 @@ def main() -> int | str:
     if chart and not importlib.util.find_spec("matplotlib"):
         print("There will be no chart: it needs matplotlib.", file=sys.stderr)
         chart = None
+    keep_freed_memory()
     only = options.only.pattern if options.only else ""
     session = Session(only, options.against, options.seconds, options.seed)
     try:

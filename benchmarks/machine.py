@@ -28,6 +28,19 @@ def force_avx2() -> None:
     )
 
 
+def keep_freed_memory() -> None:
+    """Stops glibc from giving its heaps back to the system.
+
+    The contenders share those heaps, so which of them then paid for the page faults would depend
+    on where the others' blocks happened to lie. Blocks over 32 MiB are fresh for all, as ever.
+    """
+    trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # From malloc.h.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(top_pad, 64 << 20)  # The size of a thread's heap, which is freed whole otherwise.
+        mallopt(mmap_threshold, 32 << 20)
+
+
 def in_new_process(module: str, function: str, *arguments: Any, core_count: int = 0) -> Any:
     """Calls a function in a fresh Python, on fewer cores if asked. Values travel as JSON."""
     allowed = sorted(os.sched_getaffinity(0))[: core_count or None]

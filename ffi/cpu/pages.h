@@ -22,20 +22,4 @@ inline void PreferHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_
 #endif
 }
 
-// The same for a result. The hint takes microseconds, and stays with memory that the allocator
-// hands out again, as it does with all but very large blocks. So recent ones are remembered.
-inline void PreferHugePagesOnce(void* data, int64_t bytes) {
-  constexpr int64_t kMostReused = 16 << 20;
-  constexpr int kRemembered = 16;
-  if (bytes < kHugePage) return;
-  thread_local struct {
-    void* data;
-    int64_t bytes;
-  } recent[kRemembered] = {};
-  auto& slot = recent[reinterpret_cast<uintptr_t>(data) / kHugePage % kRemembered];
-  if (bytes <= kMostReused && slot.data == data && slot.bytes == bytes) return;
-  slot = {data, bytes};
-  PreferHugePages(data, bytes);
-}
-
 }  // namespace jax_devops::cpu

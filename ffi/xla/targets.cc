@@ -38,7 +38,8 @@ void RunOnCpu(Call& call, Frame& frame) {
   PickFromStacks(call, true);
   const Op op = Checked<Op>(call);
   if (call.IsEmpty()) return;
-  for (const Buffer& result : call.results) cpu::PreferHugePagesOnce(result.data, result.bytes());
+  // In every call: malloc may have given these very addresses back to the system, and the hint too.
+  for (const Buffer& result : call.results) cpu::PreferHugePages(result.data, result.bytes());
   const Pool pool = frame.pool();
   const auto run = [&](const Planner& planner, int64_t) { cpu::Selected<Op>()(op, pool, planner); };
   RunPlan(kName<Op>, std::cref(run), PlanOf(call), 0);
