@@ -18,6 +18,7 @@ WINDOWS = [
     ((1, 4, 5, 7, 32), {"window": 2, "padding": ((0, 1), (1, 0), (0, 0)), "layout": "NDHWC"}),
     ((2, 9, 150), {"window": 70, "stride": 3, "padding": 5, "layout": "NCW"}),
     ((2, 19, 7, 7), {"window": 7}),
+    ((3, 4, 5, 7), {"window": 3, "stride": 1, "padding": 1}),
     ((2, 4, 7, 16), {"window": (3, 2), "stride": 1, "padding": ((0, 2), (1, 0)), "layout": "NHWC"}),
 ]
 

@@ -101,6 +101,7 @@ def tiers(**option):
         ],
         "edges": [
             *(pool((1, 2, 3, width), 3, stride=1, padding=1, **option) for width in (1, 16, 33)),
+            pool((9, 5, 1, 2), 3, fill=holes, stride=1, padding=1),
             *(pool((1, 2, 4, 67), 4, stride=step, padding=1) for step in (2, 3, 4, 5)),
             *(pool((1, channels, 5, 6), 3, True, stride=2, padding=1) for channels in (3, 16, 65)),
             *(pool((19, 1, length), length, fill=ties) for length in (3, 49, 257)),
@@ -112,6 +113,7 @@ def tiers(**option):
         ],
         "large": [
             *both((2, 40, 57, 56), 3, stride=2, padding=1, **option),
+            pool((3, 21, 35, 37), 3, stride=1, padding=1, **option),
             *both((1, 3, 40_001), 5, stride=1, padding=2),
             *both((1, 6, 9, 30, 31), 2),
             *both((3, 300, 14, 14), 14),

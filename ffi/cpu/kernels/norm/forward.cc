@@ -1,6 +1,5 @@
 // layer_norm, rms_norm and group_norm: a tile is measured, and then written while it is in cache.
 #include "cpu/kernels/norm/tiling.h"
-#include "cpu/kernels/simd/activation.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
 namespace norms {
@@ -10,9 +9,9 @@ template <class Tile>
 void Normalize(const Tile& tile) {
   using V = typename Tile::V;
   const auto write = [&]<ops::Activation kActivation>() {
-    tile.Write([x = tile.x](const Point<V>& p, int64_t at, int64_t lanes) JAX_DEVOPS_INLINED {
-      return Activate<kActivation>(p.Affine(p.Normal(Load(x + at, lanes))));
-    });
+    tile.template Write<kActivation>(
+        [x = tile.x](const Point<V>& p, int64_t at, int64_t lanes)
+            JAX_DEVOPS_INLINED { return p.Affine(p.Normal(Load(x + at, lanes))); });
   };
   tile.Measure();
   if constexpr (Tile::kGrouped) {

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "cpu/kernels/prefetch.h"
+#include "cpu/kernels/simd/activation.h"
 #include "cpu/kernels/walk.h"
 #include "ops/norm.h"
 
@@ -56,6 +57,15 @@ struct Point {
   JAX_DEVOPS_SIMD V Normal(V x) const { return Fma(x - pivot, factor, shift); }
   JAX_DEVOPS_SIMD V Affine(V normal) const { return Fma(normal, scale, bias); }
 };
+
+// Silu in place, with the steps of all exponentials side by side.
+template <class V, int N>
+JAX_DEVOPS_SIMD void SiluTogether(V (&x)[N]) {
+  V powers[N];
+  for (int n = 0; n < N; ++n) powers[n] = Min(Splat(ExpParts<V>::kHighest), -x[n]);
+  ExpNoOverflow(powers);
+  for (int n = 0; n < N; ++n) x[n] /= 1 + powers[n];
+}
 
 // The scale or the bias. An absent one is a vector of constants, and its mask is 0.
 template <class C>
@@ -164,11 +174,11 @@ struct Tile {
     }
   }
 
-  // out = value(point, at, lanes)
-  template <class Value>
+  // out = the activation of value(point, at, lanes)
+  template <ops::Activation kActivation = ops::Activation::kNone, class Value>
   void Write(const Value& value) const {
     ShareRows(kRowSets ? 1 : kBlockRows,
-              [&](int64_t top, int64_t bottom) { WriteRows(top, bottom, value); });
+              [&](int64_t top, int64_t bottom) { WriteRows<kActivation>(top, bottom, value); });
   }
 
   // Adds `count` arrays of `size` elements, which lie `step` apart, to `total`. Halving them in
@@ -213,10 +223,11 @@ struct Tile {
     constexpr int N = 2 + 2 * sizeof...(weight);
     for (int k = 0; k < N; ++k) Clear(kMoments + k);
     // Rows were fetched while the last tile was written, which leaves this pass to fetch the
-    // result.
+    // result. Silu's arithmetic hides that too, so its writing pass does both.
+    const bool writes_slowly = sizeof...(weight) == 0 && op.activation == ops::Activation::kSilu;
     Sum<kRowSets, N>(table(kMoments), width,
-                     [=, x = x, later = out ? out : x](Sums<V, N>& sums, const Point<V>& p,
-                                                       int64_t at, int64_t lanes)
+                     [=, x = x, later = out && !writes_slowly ? out : x](
+                         Sums<V, N>& sums, const Point<V>& p, int64_t at, int64_t lanes)
                          JAX_DEVOPS_INLINED {
                            if (kRowSets) p.Prefetch(later + at);
                            const V d = Load(x + at, lanes) - p.pivot;
@@ -366,20 +377,29 @@ struct Tile {
     t.template InBlocks<kRowSets ? kBlockSets : kBlockRows>(top, bottom, sum);
   }
 
-  template <class Value>
+  template <ops::Activation kActivation, class Value>
   [[gnu::noinline]] void WriteRows(int64_t top, int64_t bottom, Value value) const {
+    constexpr bool kIsSilu = kActivation == ops::Activation::kSilu;
     const Tile t = *this;
     const auto write = [&]<int kRows>(const Point<V>(&points)[kRows], int64_t row, int64_t i,
                                       int64_t lanes) JAX_DEVOPS_INLINED {
+      V values[kRows];
 #pragma GCC unroll 8
       for (int n = 0; n < kRows; ++n) {
         const int64_t at = (row + n) * t.stride + i;
         points[n].Prefetch(t.x + at + t.ahead);
         if (!kRowSets) points[n].Prefetch(t.out + at + t.ahead);
-        Store(t.out + at, value(points[n], at, lanes), lanes);
+        if (kRowSets && kIsSilu) points[n].Prefetch(t.out + at + kBlockRows * t.stride);
+        values[n] = value(points[n], at, lanes);
+        if (!kIsSilu) Store(t.out + at, Activate<kActivation>(values[n]), lanes);
+      }
+      if constexpr (kIsSilu) {
+        SiluTogether(values);
+#pragma GCC unroll 8
+        for (int n = 0; n < kRows; ++n) Store(t.out + (row + n) * t.stride + i, values[n], lanes);
       }
     };
-    t.template InBlocks<kRowSets ? 1 : kBlockRows>(top, bottom, write);
+    t.template InBlocks<kRowSets && !kIsSilu ? 1 : kBlockRows>(top, bottom, write);
   }
 };
 

@@ -122,6 +122,7 @@ template <class T, Reduction kKind, bool kWholeVectors>
 JAX_DEVOPS_SIMD auto FoldNestFor(const RowGroup<Compute<T>>& group) {
   if (group.is_first && group.count == 2) return FoldNest<T, kKind, kWholeVectors, 2>;
   if (group.is_first && group.count == 3) return FoldNest<T, kKind, kWholeVectors, 3>;
+  if (group.is_first && group.count == 9) return FoldNest<T, kKind, kWholeVectors, 9>;
   return FoldNest<T, kKind, kWholeVectors, 0>;
 }
 

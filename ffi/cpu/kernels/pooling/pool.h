@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/kernels/pooling/long_windows.h"
+#include "cpu/kernels/pooling/neighbours.h"
 #include "cpu/kernels/pooling/short_windows.h"
 #include "cpu/kernels/pooling/slide.h"
 
@@ -154,7 +155,7 @@ void PoolInParts(Problem p, int64_t parts, const Pool& pool) {
 
 template <Reduction kKind>
 void RunProblem(Dtype dtype, Problem p, const Pool& pool, const Planner& planner) {
-  enum { kChannels, kPixels, kTaps, kDirect, kParts };
+  enum { kChannels, kPixels, kTaps, kDirect, kParts, kNeighbours };
   p.count_padding |= !ReadsPadding(p);
   const bool fits_taps = p.channels == 1 && IsUnit(p.d) && IsUnit(p.h);
   // The results of parts would lose their taps, or be rounded to 16 bits.
@@ -173,6 +174,7 @@ void RunProblem(Dtype dtype, Problem p, const Pool& pool, const Planner& planner
     const bool has_few_taps = TapCount(p) <= 9 && p.channels % kLanes<T> == 0;
     const auto preferred = [&] {
       if (parts > 1) return kParts;
+      if (FitsNeighbours(p)) return kNeighbours;
       if (fits_direct && (overlap_little || has_few_taps)) return kDirect;
       if (fits_taps && (is_long || !fits_pixels)) return kTaps;
       const bool slides = p.w.output > 1 || p.w.kernel == 1;
@@ -182,10 +184,12 @@ void RunProblem(Dtype dtype, Problem p, const Pool& pool, const Planner& planner
                                       {"pixels", fits_pixels},
                                       {"taps", fits_taps},
                                       {"direct", fits_direct},
-                                      {"parts", fits_parts}},
+                                      {"parts", fits_parts},
+                                      {"neighbours", FitsNeighbours(p)}},
                                      {preferred()});
     if (planner.dry_run) return;
     if (plan.path == kParts) return PoolInParts<kKind>(whole, parts, pool);
+    if (plan.path == kNeighbours) return PoolNeighbours<T, kKind>(p, pool);
     if (plan.path == kTaps) return PoolLongWindows<T, kKind>(p, pool);
     if (plan.path == kDirect) return PoolShortWindows<T, kKind>(p, pool);
     PoolInTiles<T, kKind>(p, plan.path == kPixels, pool);

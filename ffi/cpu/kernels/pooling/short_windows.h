@@ -15,6 +15,9 @@ struct TapList {
     UnsignedOfSize<sizeof(C)> tap;
   } of[kMostShortTaps];
   int count = 0;
+  // The offsets of those that neither the last window nor the last row of windows has read.
+  int64_t fresh[kMostShortTaps];
+  int fresh_count = 0;
   C scale;  // Of a sum.
 };
 
@@ -25,8 +28,7 @@ template <class T, Reduction kKind, bool kWholeVectors>
   using P = Partial<Compute<T>, kKind>;
   lanes = kWholeVectors ? kLanes<T> : Clamp<int64_t>(lanes, 1, kLanes<T> - 1);
   const int count = taps.count;
-  // Only the last tap reads pixels that no earlier window has.
-  const int64_t ahead = taps.of[count - 1].offset + 4096 / sizeof(T);
+  constexpr int64_t kAhead = 4096 / sizeof(T);
   const Compute<T> scale = taps.scale;
   ForEachLine(nest, [&](int64_t source, int64_t target, Loop line) JAX_DEVOPS_INLINED {
     InFours(line.count, [&]<int N>(int64_t i) JAX_DEVOPS_INLINED {
@@ -34,7 +36,9 @@ template <class T, Reduction kKind, bool kWholeVectors>
       const auto term = [&](int t, int n) JAX_DEVOPS_INLINED {
         return P{Load(at + taps.of[t].offset + n * line.from, lanes), Splat(taps.of[t].tap)};
       };
-      for (int n = 0; n < N; ++n) PrefetchStream(at + ahead + n * line.from);
+      for (int t = 0; t < taps.fresh_count; ++t) {
+        for (int n = 0; n < N; ++n) PrefetchStream(at + taps.fresh[t] + kAhead + n * line.from);
+      }
       P totals[N];
       for (int n = 0; n < N; ++n) totals[n] = term(0, n);
       for (int t = 1; t < count; ++t) {
@@ -79,6 +83,8 @@ void PoolShortWindows(const Problem& p, const Pool& pool) {
           auto& added = taps.of[taps.count++];
           added.offset = i * slice + j * row + k * channels;
           added.tap = tap_row * p.w.kernel + k - Start(p.w, ws.begin);
+          if (rows.end - j > p.h.stride || columns.end - k > p.w.stride) continue;
+          taps.fresh[taps.fresh_count++] = added.offset;
         }
       }
     }
