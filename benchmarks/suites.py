@@ -17,6 +17,7 @@ SUITES: dict[str, Callable[[Session], report.Section | None]] = {
     "layers": comparisons.layers,
     "others": comparisons.other_ops,
     "untuned": comparisons.other_shapes,
+    "sweep": sweep.sweep,
     "models": models.models,
     "runtimes": runtimes.runtimes,
     "rewriting": models.rewriting,

@@ -235,9 +235,13 @@ def cudnn_attention(q: Array, k: Array, v: Array, causal: bool = False, **_: Any
     return jax.nn.dot_product_attention(q, k, v, is_causal=causal, implementation="cudnn")
 
 
-def im2col(x: Array, kernel_size: int, padding: int) -> Array:
+def im2col(x: Array, kernel_size: Any, stride: Any = 1, padding: Any = 0) -> Array:
     patches = lax.conv_general_dilated_patches(
-        x, (kernel_size,) * 2, (1, 1), [(padding, padding)] * 2, precision=_precision(x)
+        x,
+        _per_axis(kernel_size, x),
+        _per_axis(stride, x),
+        _pads(padding, x),
+        precision=_precision(x),
     )
     return patches.reshape(*patches.shape[:2], -1)
 

@@ -37,7 +37,7 @@ def _wait(result: Any) -> Any:
     return ready() if ready else jax.block_until_ready(result)
 
 
-def _contender(
+def of_case(
     name: str, case: Sample, run: Callable[..., Any], device: Any, layout: Layout | None = None
 ) -> Contender:
     """With `case.backward` it gives a dict: the "result", and each operand's gradient."""
@@ -71,14 +71,14 @@ def _contender(
 def _in_each_layout(
     name: str, case: Sample, run: Callable[..., Any], device: Any
 ) -> list[Contender]:
-    contenders = [_contender(name, case, run, device)]
+    contenders = [of_case(name, case, run, device)]
     layout = case.params.get("layout", "NCHW")
     if case.op in ("conv", "conv_transpose") and layout.startswith("NC"):
         spatial = range(2, len(layout))
         orders = dict.fromkeys(("x", "residual", "result"), (0, *spatial, 1))
         orders["w"] = (*spatial, 1, 0)
         run_last = functools.partial(run, layout=f"N{layout[2:]}C")
-        contenders.append(_contender(name, case, run_last, device, orders))
+        contenders.append(of_case(name, case, run_last, device, orders))
     return contenders
 
 
@@ -86,15 +86,19 @@ def ours(case: Sample, backend: str, device: Any, name: str = OURS) -> list[Cont
     return _in_each_layout(name, case, functools.partial(case.run, backend=backend), device)
 
 
-def xla(case: Sample, device: Any) -> list[Contender]:
-    contenders = []
+def spellings(case: Sample) -> list[Callable[..., Any]]:
+    """The ways to write the case in plain JAX. Each takes the operands by name."""
+    runs: list[Callable[..., Any]] = []
     if case.op in baselines.BASELINES:
-        run = functools.partial(case.call, baselines.BASELINES[case.op])
-        contenders += _in_each_layout("XLA", case, run, device)
+        runs.append(functools.partial(case.call, baselines.BASELINES[case.op]))
     # Their slices can beat JAX's convolution and its reduce_window.
-    if not contenders or case.op in ("im2col", "max_pool", "avg_pool"):
-        contenders += ours(case, "xla", device, "XLA")
-    return contenders
+    if not runs or case.op in ("im2col", "max_pool", "avg_pool"):
+        runs.append(functools.partial(case.run, backend="xla"))
+    return runs
+
+
+def xla(case: Sample, device: Any) -> list[Contender]:
+    return [each for run in spellings(case) for each in _in_each_layout("XLA", case, run, device)]
 
 
 def cudnn(case: Sample, device: Any) -> list[Contender]:
@@ -104,7 +108,7 @@ def cudnn(case: Sample, device: Any) -> list[Contender]:
     if case.params.keys() - {"causal", "grouped"}:
         return []
     run = functools.partial(case.call, baselines.cudnn_attention)
-    contender = _contender("cuDNN", case, run, device, _ROWS_FIRST)
+    contender = of_case("cuDNN", case, run, device, _ROWS_FIRST)
     try:
         contender.wait(contender.start())
     except (NotImplementedError, RuntimeError, ValueError):

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -42,7 +42,7 @@ class Sample:
         self.op, self.positional, self.keywords = op, positional, keywords
         self.only = only  # The dtypes that it is for, if not all.
 
-    def using(self, **changes: Any) -> Sample:
+    def using(self, **changes: Any) -> Self:
         """A copy with other attributes, such as `dtype`, `backward` or `label`."""
         other = copy.copy(self)
         for name, value in changes.items():

@@ -1,0 +1,65 @@
+"""The suite that looks for calls on which we lose to plain JAX."""
+
+import functools
+import statistics
+from collections.abc import Sequence
+
+from benchmarks import agreement, draws
+from benchmarks.draws import Call
+from benchmarks.report import Race, Section, milliseconds, ratio
+from benchmarks.session import Session, cpu
+from jax_devops.cli import contenders
+from jax_devops.cli.contenders import OURS
+from jax_devops.cli.output import progress
+from jax_devops.cli.timing import race
+
+# A quicker call is mostly the time to start it.
+_LONG_SECONDS = 1e-4
+_WORST_ROWS = 15
+# Sums over a million examples differ by this share of their root mean square.
+_ALLOWED = 1e-3
+# JAX's patches are a convolution with a group for each channel, which takes minutes on many.
+_MOST_PATCH_CHANNELS = 64
+
+
+def _race(call: Call, seconds: float) -> Race:
+    ours = contenders.of_case(OURS, call, functools.partial(call.run, backend="cpu"), cpu())
+    runs = contenders.spellings(call)
+    if call.op == "im2col" and call.operands["x"].shape[1] > _MOST_PATCH_CHANNELS:
+        runs = runs[1:]
+    plain = [contenders.of_case("XLA", call, run, cpu()) for run in runs]
+    got = ours.result()
+    for each in plain:
+        agreement.check(str(call), got, each.result(), _ALLOWED)
+    return Race(str(call), race([ours, *plain], seconds))
+
+
+def _summary(name: str, races: Sequence[Race]) -> str:
+    mean = statistics.geometric_mean(each.over_best for each in races)
+    long = [each.over_best for each in races if each.seconds[OURS] > _LONG_SECONDS]
+    lowest = f", lowest over 0.1 ms {ratio(min(long))}" if long else ""
+    return f"- {name} ({len(races)}): geometric mean {ratio(mean)}{lowest}"
+
+
+def sweep(session: Session) -> Section | None:
+    """seeded calls of every op and gradient, degenerate to large and under vmap"""
+    calls = session.select([*draws.KNOWN, *draws.at_random(session.seed)])
+    if not calls:
+        return None
+    results = [(call, _race(call, session.seconds)) for call in progress(calls)]
+    groups = {
+        "All calls": [each for _, each in results],
+        "With gradients": [each for call, each in results if call.backward],
+        "Many tiny examples": [each for call, each in results if call.tiny],
+    }
+    note = [f"Against plain JAX, with the seed {session.seed}.", ""]
+    note += [_summary(name, races) for name, races in groups.items() if races]
+    shown = sorted(groups["All calls"], key=lambda each: each.over_best)
+    if not session.only:
+        shown = [each for each in shown if each.seconds[OURS] > _LONG_SECONDS][:_WORST_ROWS]
+    rows = [["The worst calls, in ms", OURS, "XLA", "vs XLA"]]
+    rows += [
+        [each.label, *map(milliseconds, each.seconds.values()), ratio(each.over_best)]
+        for each in shown
+    ]
+    return Section("Sweep", rows, "\n".join(note))
