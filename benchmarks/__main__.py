@@ -43,6 +43,7 @@ def main() -> int | str:
     )
     add("--seconds", type=float, default=Session.seconds, help="for each contender and row")
     add("--seed", type=int, default=Session.seed, help="of the random shapes")
+    add("--frozen", action="store_true", help="race gemm and conv with weights from jd.freeze")
     add("--avx2", action="store_true", help="keep us and the peers from using AVX-512")
     add("--chart", type=Path, metavar="FILE", help=f"default: {CHART}, when all suites run")
     options = parser.parse_args()
@@ -54,7 +55,7 @@ def main() -> int | str:
         chart = None
     keep_freed_memory()
     only = options.only.pattern if options.only else ""
-    session = Session(only, options.against, options.seconds, options.seed)
+    session = Session(only, options.against, options.seconds, options.seed, options.frozen)
     try:
         found = suites.run(options.suite or list(suites.SUITES), session, chart)
     except WrongResult as error:

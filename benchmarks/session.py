@@ -33,6 +33,7 @@ class Session:
     against: Sequence[str] = ("xla", "torch", "onnx", "openvino")
     seconds: float = 0.15
     seed: int = 0
+    frozen: bool = False
 
     def select(self, cases: Iterable[T]) -> list[T]:
         return [case for case in cases if re.search(self.only, str(case))]
@@ -56,7 +57,7 @@ class Session:
         return race([*field, *probes], self.seconds)
 
     def against_peers(self, case: Sample, probes: Sequence[Contender] = ()) -> dict[str, float]:
-        field = contenders.ours(case, "cpu", cpu())
+        field = contenders.ours(case, "cpu", cpu(), frozen=self.frozen)
         for peer in self.peers.values():
             field += peer.contenders(case)
         return self.race(field + contenders.xla(case, cpu()), case.dtype, probes)

@@ -11,11 +11,13 @@ from jax_devops.cli import baselines
 from jax_devops.cli.timing import Contender
 from jax_devops.core.compare import mismatch, tolerance
 from jax_devops.core.samples import Sample
+from jax_devops.rewrite.freeze import freeze
 
 OURS = "ours"
 # For each operand, and "result", that a contender wants in another layout: its order of axes.
 Layout = Mapping[str, tuple[int, ...]]
 _ROWS_FIRST = dict.fromkeys(("q", "k", "v", "result"), (0, 2, 1, 3))
+_WEIGHTS = {"gemm": ("b", "c"), "conv": ("w", "bias"), "conv_transpose": ("w", "bias")}
 # A peer need only compute the same function. PyTorch's longest softmax is off by 2e-4.
 _PEER_TOLERANCE = 1e-3
 
@@ -38,7 +40,12 @@ def _wait(result: Any) -> Any:
 
 
 def of_case(
-    name: str, case: Sample, run: Callable[..., Any], device: Any, layout: Layout | None = None
+    name: str,
+    case: Sample,
+    run: Callable[..., Any],
+    device: Any,
+    layout: Layout | None = None,
+    frozen: bool = False,
 ) -> Contender:
     """With `case.backward` it gives a dict: the "result", and each operand's gradient."""
     orders = layout or {}
@@ -65,25 +72,34 @@ def of_case(
     on_device = [
         jax.device_put(np.ascontiguousarray(x), device, may_alias=False) for x in arrays.values()
     ]
+    if frozen and case.op in _WEIGHTS and not case.backward:
+        inputs = dict(zip(keys, on_device, strict=True))
+        weights = {key: inputs.pop(key) for key in _WEIGHTS[case.op] if key in inputs}
+        model = freeze(
+            lambda params, *xs: run(params | dict(zip(inputs, xs, strict=True))), weights
+        )
+        return Contender(name, functools.partial(model, *inputs.values()), _wait, fetch)
     return jitted(name, program, *on_device, fetch=fetch)
 
 
 def _in_each_layout(
-    name: str, case: Sample, run: Callable[..., Any], device: Any
+    name: str, case: Sample, run: Callable[..., Any], device: Any, frozen: bool = False
 ) -> list[Contender]:
-    contenders = [of_case(name, case, run, device)]
+    contenders = [of_case(name, case, run, device, frozen=frozen)]
     layout = case.params.get("layout", "NCHW")
     if case.op in ("conv", "conv_transpose") and layout.startswith("NC"):
         spatial = range(2, len(layout))
         orders = dict.fromkeys(("x", "residual", "result"), (0, *spatial, 1))
         orders["w"] = (*spatial, 1, 0)
         run_last = functools.partial(run, layout=f"N{layout[2:]}C")
-        contenders.append(of_case(name, case, run_last, device, orders))
+        contenders.append(of_case(name, case, run_last, device, orders, frozen))
     return contenders
 
 
-def ours(case: Sample, backend: str, device: Any, name: str = OURS) -> list[Contender]:
-    return _in_each_layout(name, case, functools.partial(case.run, backend=backend), device)
+def ours(
+    case: Sample, backend: str, device: Any, name: str = OURS, frozen: bool = False
+) -> list[Contender]:
+    return _in_each_layout(name, case, functools.partial(case.run, backend=backend), device, frozen)
 
 
 def spellings(case: Sample) -> list[Callable[..., Any]]:

@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from jax_devops.rewrite import jaxprs
 from jax_devops.rewrite.graph import CAST, RESHAPES, count, is_real
 from jax_devops.rewrite.jaxprs import Call, Nested
+from jax_devops.rewrite.packing import packs, with_packing
 
 # The variables that are known before the call, and whether each depends on a weight.
 Known = Mapping[Var, bool]
@@ -34,6 +35,18 @@ def _known(
         if not eqn.effects and all(x in known for x in operands) and may_move(eqn):
             known.update(dict.fromkeys(eqn.outvars, any(known[x] for x in operands)))
     return known
+
+
+def _movable(body: ClosedJaxpr, inputs: Known, sliced: set[Var]) -> Known:
+    """The body may never run, and a scan's steps may be far more than its layers."""
+    invariant = _known(body, dict.fromkeys(inputs.keys() - sliced, True))
+    room = sum(_size(var) for var in sliced)
+
+    def may_move(eqn: JaxprEqn) -> bool:
+        fits = all(var in invariant or _size(var) <= room for var in eqn.outvars)
+        return (fits or packs(eqn)) and eqn.primitive.name not in _MAY_FAIL
+
+    return _known(body, inputs, may_move)
 
 
 def _is_free(eqn: JaxprEqn) -> bool:
@@ -77,15 +90,8 @@ class _Divided(NamedTuple):
         }
         program = _out_of_bodies(program, inputs)
         sliced = {var for var, link in operands.items() if link.sliced}
-        invariant = _known(program, dict.fromkeys(inputs.keys() - sliced, True))
-        room = sum(_size(var) for var in sliced)
-
-        def may_move(eqn: JaxprEqn) -> bool:
-            """The body may never run, and a scan's steps may be far more than its layers."""
-            fits = all(var in invariant or _size(var) <= room for var in eqn.outvars)
-            return fits and eqn.primitive.name not in _MAY_FAIL
-
-        frontier = _frontier(program, _known(program, inputs, may_move))
+        program = with_packing(program, _movable(program, inputs, sliced))
+        frontier = _frontier(program, _movable(program, inputs, sliced))
         return cls(program, operands, [var for var in frontier if var not in inputs])
 
     def given(self, operands: Sequence[Any]) -> dict[Var, Any]:
@@ -108,10 +114,11 @@ def _scan(eqn: JaxprEqn, bodies: Sequence[_Divided], *operands: Any) -> list[Any
     once = [var for var in body.hoisted if var in invariant]
     each = [var for var in body.hoisted if var not in invariant]
 
-    def for_layer(values: list[Any]) -> list[Any]:
-        return body.compute(each, whole | dict(zip(sliced, values, strict=True)))
+    def for_layer(var: Var, values: list[Any]) -> Any:
+        return body.compute([var], whole | dict(zip(sliced, values, strict=True)))[0]
 
-    stacked = jax.lax.map(for_layer, list(sliced.values())) if each else []
+    # One loop for each, so that input shapes which need different values still share the others.
+    stacked = [jax.lax.map(functools.partial(for_layer, var), [*sliced.values()]) for var in each]
     rest = jaxprs.with_inputs(body.program, once, each)
     return jaxprs.bind_with_constants(eqn, [rest], body.compute(once, whole), operands, stacked)
 
@@ -157,6 +164,7 @@ class Hoisted(NamedTuple):
         """The first inputs are the weights."""
         inputs = dict.fromkeys(program.jaxpr.invars[:weights], True)
         program = _out_of_bodies(jaxprs.without_jits(program, outermost=True), inputs)
+        program = with_packing(program, _known(program, inputs))
         return cls(program, list(inputs), _frontier(program, _known(program, inputs)))
 
     def preparation(self, wanted: Sequence[Var]) -> ClosedJaxpr:

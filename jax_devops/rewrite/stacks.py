@@ -14,11 +14,13 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from jax_devops.core.op import Op
 from jax_devops.ops.gemm import gemm_op
 from jax_devops.ops.gemm_stacked import gemm_in_stack
+from jax_devops.ops.packed import PACKED, with_packed
 from jax_devops.rewrite import jaxprs
 from jax_devops.rewrite.graph import CAST, RESHAPES, count
 from jax_devops.rewrite.jaxprs import Atom, Call
 
 _INDEX = jax.core.ShapedArray((), np.dtype(np.int32))
+_PLAIN = {packed: op for op, packed in PACKED.items()}
 
 
 class _Place(NamedTuple):
@@ -28,7 +30,7 @@ class _Place(NamedTuple):
     layer: Atom
 
 
-def _keeps_elements(eqn: JaxprEqn) -> bool:
+def keeps_elements(eqn: JaxprEqn) -> bool:
     name, params = eqn.primitive.name, eqn.params
     if name not in (*RESHAPES, "broadcast_in_dim", "transpose", CAST):
         return False
@@ -93,14 +95,22 @@ def _within(eqn: JaxprEqn, places: Mapping[Var, _Place], steady: Collection[Var]
     return jaxprs.call_of(eqn, again, outer) if changed else None
 
 
+def _packed_in_stack(op: Op, *operands: Any, **params: Any) -> list[Any]:
+    return with_packed(op, *operands[:-4], *operands[-2:], **params)
+
+
 def _edit(program: ClosedJaxpr, places: dict[Var, _Place], steady: Collection[Var]) -> ClosedJaxpr:
     calls: dict[JaxprEqn, Call | None] = {}
     for eqn in program.eqns:
         known = {
             i: places[x] for i, x in enumerate(eqn.invars[:2]) if type(x) is Var and x in places
         }
-        if place := _sliced(eqn, steady) or (0 in known and _keeps_elements(eqn) and known[0]):
+        if place := _sliced(eqn, steady) or (0 in known and keeps_elements(eqn) and known[0]):
             places[eqn.outvars[0]] = place
+        elif (op := Op.of(eqn.primitive)) in _PLAIN:
+            if type(packed := eqn.invars[-2]) is Var and packed in places:
+                again = functools.partial(_packed_in_stack, _PLAIN[op], **eqn.params)
+                calls[eqn] = jaxprs.call_of(eqn, again, places[packed])
         elif known and Op.of(eqn.primitive) is gemm_op:
             layer = max(known, key=lambda i: count(jaxprs.aval_of(eqn.invars[i]).shape))
             if _is_plain(known[layer].stack.aval):

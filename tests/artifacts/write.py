@@ -14,6 +14,7 @@ from jax_devops.backend.targets import HANDLERS, target_name
 from jax_devops.core.operands import BATCH as B
 from jax_devops.core.operands import normal
 from jax_devops.core.samples import Sample
+from jax_devops.ops import packed
 from tests import calls, cann
 
 FOLDER = Path(__file__).parent / "stored"
@@ -112,7 +113,7 @@ def load(path):
 
 def uncovered_targets():
     covered = set().union(*(targets_in(load(path)) for path in FOLDER.glob("*/*.jaxexport")))
-    return {target_name(*key) for key in HANDLERS} - covered
+    return {target_name(*key) for key in HANDLERS if key[1] not in packed.TARGETS} - covered
 
 
 def main():

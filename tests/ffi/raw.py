@@ -12,7 +12,17 @@ import jax_devops as jd
 from jax_devops import ops
 from jax_devops.backend.targets import HANDLERS, target_name
 from jax_devops.core.op import Op
-from jax_devops.ops import attention_ops, border, cast, conv_ops, gemm, im2col, norm_ops, pooling
+from jax_devops.ops import (
+    attention_ops,
+    border,
+    cast,
+    conv_ops,
+    gemm,
+    im2col,
+    norm_ops,
+    packed,
+    pooling,
+)
 from jax_devops.ops.attention_plain import OPTIONAL, Form
 from jax_devops.ops.conv_geometry import Geometry, split_weights
 from jax_devops.ops.epilogue import ACTIVATIONS, activate_grad_op, activate_op
@@ -144,7 +154,8 @@ _MODULES = [
     importlib.import_module(module.name)
     for module in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}.")
 ]
-_TARGETS = {op for _, op in HANDLERS}
+# Those for packed weights have tests of their own.
+TARGETS = {op for _, op in HANDLERS} - packed.TARGETS
 # op -> (operands, result types, attributes) -> results
 MEANINGS = {
     # Unless a later line says more, a target's operands and attributes are its primitive's.
@@ -152,7 +163,7 @@ MEANINGS = {
         op.name: _as_is(op)
         for module in _MODULES
         for op in vars(module).values()
-        if isinstance(op, Op) and op.name in _TARGETS
+        if isinstance(op, Op) and op.name in TARGETS
     },
     "round": lambda xs, ys, a: [jd.round(*xs, a["decimals"], backend="xla")],
     "cast": lambda xs, ys, a: cast.cast_op.plain(*xs, dtype=ys[0].dtype),

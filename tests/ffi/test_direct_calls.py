@@ -135,7 +135,7 @@ def mutants(random, valid):
 
 
 def test_every_target_has_a_valid_call_and_a_meaning():
-    assert {op for _, op in HANDLERS} == raw.valid_calls().keys() == raw.MEANINGS.keys()
+    assert raw.TARGETS == raw.valid_calls().keys() == raw.MEANINGS.keys()
 
 
 def is_slow(device, op, count):

@@ -126,10 +126,10 @@ def test_a_mesh_does_not_stick():
     assert_close(run(jax.device_put(x, jax.devices()[0])), layer(x, w))
 
 
-def test_weights_are_neither_copied_nor_kept():
-    w, x = map(jnp.asarray, normal((256, 256), (8, 256)))
+def test_weights_for_few_rows_are_neither_copied_nor_kept():
+    w, x = map(jnp.asarray, normal((256, 256), (4, 256)))
     before = live()
-    run = jd.freeze(lambda w, x: layer(x @ w, w), w)
+    run = jd.freeze(lambda w, x: layer(x @ w, w), w, backend="cpu")
     run(x), run(x[:1])
     assert live() - before == w.nbytes
     del run

@@ -11,25 +11,40 @@ bool IsPointwise(const ops::WindowAxis& axis) {
   return axis.kernel == 1 && axis.stride == 1 && axis.pad == 0 && axis.input == axis.output;
 }
 
-// One product over all pixels if their channels are contiguous, else one for each image.
-void ConvolvePointwise(const Convolution& conv, const Pool& pool) {
+// Of the first image, or of all if they have one pixel each.
+Product PointwiseProduct(const Convolution& conv) {
   Matrix x = conv.x.Pixels({});
-  const Matrix w = conv.w.At(0, 0, 0);
   Output y = conv.OutputAt({});
-  const int64_t image = conv.image_pixels();
-  if (image == 1) {
+  if (conv.image_pixels() == 1) {
     x.row = conv.x.image;
     y.out.row = conv.y.image;
     y.addend.row = conv.residual.image;
   }
-  if (conv.y.channel == 1 && conv.x.image == image * x.row && conv.y.image == image * y.out.row &&
-      conv.residual.image == image * y.addend.row) {
-    return RunProducts({x, w, y, conv.pixels(), conv.filters, conv.channels}, {}, pool, {});
-  }
+  return {x, conv.w.At(0, 0, 0), y, conv.pixels(), conv.filters, conv.channels};
+}
+
+bool IsOneProduct(const Convolution& conv) {
+  const Product p = PointwiseProduct(conv);
+  const int64_t image = conv.image_pixels();
+  return conv.y.channel == 1 && conv.x.image == image * p.a.row &&
+         conv.y.image == image * p.output.out.row &&
+         conv.residual.image == image * p.output.addend.row;
+}
+
+bool SuitsFrozenProduct(const Convolution& conv) {
+  return IsOneProduct(conv) && conv.x.channel == 1;
+}
+
+// One product over all pixels if their channels are contiguous, else one for each image.
+void ConvolvePointwise(const Convolution& conv, const Pool& pool) {
+  const Product p = PointwiseProduct(conv);
+  if (conv.panels && SuitsFrozenProduct(conv)) return RunFrozenProducts(p, conv.panels, {}, pool);
+  if (IsOneProduct(conv)) return RunProducts(p, {}, pool, {});
   const Batch<5> images{
       1, conv.images, {conv.images}, {{0}, {conv.x.image}, {conv.residual.image}, {conv.y.image}}};
-  RunProducts({w.Transposed(), x.Transposed(), y.Transposed(), conv.filters, image, conv.channels},
-              images, pool, {});
+  RunProducts(
+      {p.b.Transposed(), p.a.Transposed(), p.output.Transposed(), p.n, conv.image_pixels(), p.k},
+      images, pool, {});
 }
 
 bool SuitsPointwise(const Convolution& conv) {
@@ -80,6 +95,46 @@ void RunPath(int path, const Phases& phases, const Pool& pool) {
   ConvolveDirect(phases, pool);
 }
 
+void RunPhases(int path, const Phases& phases, const Pool& pool) {
+  const bool share_a_band = (path == kDirect || path == kPlanar) && !phases.IsDilated();
+  if (share_a_band) return RunPath(path, phases, pool);
+  for (const Convolution& conv : phases) RunPath(path, {&conv}, pool);
+}
+
+// The plan was chosen when the weights were packed.
+void ConvolveFrozen(const Phases& plain, const Pool& pool, const Planner& planner) {
+  const Convolution& conv = *plain.all;
+  if (planner.dry_run) {
+    const int path = ChoosePath(plain, planner);
+    const bool gains = path == kPointwise ? SuitsFrozenProduct(conv) &&
+                                                GainsFromPacking(conv.pixels(), conv.filters)
+                                          : path == kWinograd || path == kDirect;
+    return planner.Reserve(gains ? PackedBytes(plain, path == kWinograd) : 0);
+  }
+  const FrozenPhases frozen(plain);
+  const bool pointwise = plain.count == 1 && SuitsPointwise(conv);
+  const char* name = frozen.winograd ? "winograd" : pointwise ? "pointwise" : "direct";
+  RunPhases(ChoosePath(plain, {.forced_path = name, .log = planner.log}), frozen.phases, pool);
+}
+
+void RunConv(const ops::Conv& op, const ops::Packed& packed, const Pool& pool,
+             const Planner& planner) {
+  ForEachExample(op, op.batch.count, pool, planner, [&](int64_t example, const Pool& threads) {
+    const auto offsets = op.batch.At(example);
+    const auto at = [&](const void* data, int array) {
+      return Address{data, op.dtype} + offsets[array];
+    };
+    Convolution conv = Describe(op, at(op.x, op.kX), at(op.w, op.kW), at(op.y, op.kY));
+    conv.bias = at(op.bias, op.kBias);
+    const auto [image, channel, d, h, w] = op.residual_strides;
+    conv.residual = {at(op.residual, op.kResidual), image, channel, d, h, w};
+    conv.activation = op.activation;
+    conv.packed = packed;
+    if (conv.channels > 0) return Convolve({&conv}, threads, planner);
+    if (!planner.dry_run) ConvolveNothing(conv, threads);
+  });
+}
+
 }  // namespace
 
 Convolution Describe(const ops::ConvShape& shape, Address x, Address w, Address y) {
@@ -126,32 +181,19 @@ void ConvolveNothing(const Convolution& conv, const Pool& pool) {
 }
 
 void Convolve(const Phases& phases, const Pool& pool, const Planner& planner) {
+  if (phases.all->packed.data) return ConvolveFrozen(phases, pool, planner);
   const int path = ChoosePath(phases, planner);
-  if (planner.dry_run) return;
-  const bool share_a_band = (path == kDirect || path == kPlanar) && !phases.IsDilated();
-  if (share_a_band) return RunPath(path, phases, pool);
-  for (const Convolution& conv : phases) RunPath(path, {&conv}, pool);
+  if (!planner.dry_run) RunPhases(path, phases, pool);
 }
 
 }  // namespace products
 
 void Run(const ops::Conv& op, const Pool& pool, const Planner& planner) {
-  using ops::Conv;
-  products::ForEachExample(
-      op, op.batch.count, pool, planner, [&](int64_t example, const Pool& threads) {
-        const auto offsets = op.batch.At(example);
-        const auto at = [&](const void* data, int array) {
-          return products::Address{data, op.dtype} + offsets[array];
-        };
-        auto conv =
-            products::Describe(op, at(op.x, Conv::kX), at(op.w, Conv::kW), at(op.y, Conv::kY));
-        conv.bias = at(op.bias, Conv::kBias);
-        const auto [image, channel, d, h, w] = op.residual_strides;
-        conv.residual = {at(op.residual, Conv::kResidual), image, channel, d, h, w};
-        conv.activation = op.activation;
-        if (conv.channels > 0) return products::Convolve({&conv}, threads, planner);
-        if (!planner.dry_run) products::ConvolveNothing(conv, threads);
-      });
+  products::RunConv(op, {}, pool, planner);
+}
+
+void Run(const ops::ConvPacked& op, const Pool& pool, const Planner& planner) {
+  products::RunConv(op.plain, op.packed, pool, planner);
 }
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/pool.h"
+#include "cpu/kernels/gemm/frozen.h"
 #include "cpu/kernels/gemm/split.h"
 #include "ops/conv.h"
 
@@ -105,7 +106,13 @@ struct Convolution {
   Address bias = {};
   Images residual = {};
   ops::Activation activation = ops::Activation::kNone;
+  // Weights that were packed ahead of time: all of them, and this phase's part in one of two forms.
+  ops::Packed packed = {};
+  FrozenMatrix panels = {}, transformed = {};
 
+  FrozenMatrix PanelsOf(int64_t group) const {
+    return {panels.data + group * panels.size(), panels.depth, panels.columns};
+  }
   int lanes() const { return x.start.dtype == Dtype::kF64 ? kLanes<double> : kLanes<float>; }
   int64_t taps() const { return window.d.kernel * window.h.kernel * window.w.kernel; }
   int64_t image_pixels() const { return window.d.output * window.h.output * window.w.output; }

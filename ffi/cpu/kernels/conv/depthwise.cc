@@ -143,6 +143,9 @@ auto ChooseKernel(const ops::WindowAxis& w) {
   if (w.output < kPixels) return ConvolveRow<T, 1, 0, 0>;
   if (w.kernel == 3 && w.dilation == 1 && w.stride == 1) return ConvolveRow<T, kPixels, 3, 1>;
   if (w.kernel == 3 && w.dilation == 1 && w.stride == 2) return ConvolveRow<T, kPixels, 3, 2>;
+  if (w.kernel == 5 && w.dilation == 1 && w.stride == 1) return ConvolveRow<T, kPixels, 5, 1>;
+  if (w.kernel == 5 && w.dilation == 1 && w.stride == 2) return ConvolveRow<T, kPixels, 5, 2>;
+  if (w.kernel == 7 && w.dilation == 1 && w.stride == 1) return ConvolveRow<T, kPixels, 7, 1>;
   return ConvolveRow<T, kPixels, 0, 0>;
 }
 

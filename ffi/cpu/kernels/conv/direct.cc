@@ -37,7 +37,7 @@ struct Factors {
              Lookahead next = {}) {
     Multiply<F>({left.data, 0, left.rows + pixels.first, left.steps}, pixels.count, right, sums,
                 output, next);
-    right.unpacked = {};
+    right.unpacked = {}, right.cold = false;
   }
 };
 
@@ -117,12 +117,20 @@ void ConvolveBox(const Phases& phases, const Box& box, int64_t group, Span filte
 
   const auto factors_of = [&](int64_t p, Span span, Span part) {
     const Convolution& phase = phases.all[p];
-    const bool dense = phase.HasDenseFilters();
+    const bool dense = phase.panels || phase.HasDenseFilters();
     int64_t* const steps = rows + pixels + p * table_size;
     if (part.first == 0 && (span.first == 0 || span.count < channels.size)) {
       band.ListTaps(phase.window, paired && !halved ? span.count / 2 : span.count, dense, steps);
       for (int64_t k = 0, kept = 0; halved && k < span.count * phase.taps(); ++k) {
         if (steps[k] % 2 == 0) steps[kept++] = steps[k] / 2;
+      }
+    }
+    if constexpr (std::is_same_v<F, float>) {
+      if (phase.panels) {
+        return Factors<F>{
+            {band.data(), 0, rows, steps},
+            phase.PanelsOf(group).Block(span.first * phase.taps(), span.count * phase.taps(),
+                                        filters.first + part.first, part.count)};
       }
     }
     Panels<F> right{&packed[p % phases.across * packed_size], span.count * phase.taps(),

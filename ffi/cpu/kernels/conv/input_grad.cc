@@ -89,13 +89,11 @@ void Clear(Convolution conv, const Pool& pool) {
   });
 }
 
-void ConvolvePhases(const Convolution& conv, const Pool& pool, const Planner& planner) {
+// Calls body(phases, whether they fill the result) with those that some tap reaches.
+template <class Body>
+void WithPhases(const Convolution& conv, const Body& body) {
   const ReachedPhases frames(conv.window.d), rows(conv.window.h), columns(conv.window.w);
   const int64_t count = conv.channels == 0 ? 0 : frames.count * rows.count * columns.count;
-  if (!planner.dry_run && !(count > 0 && frames.all() && rows.all() && columns.all())) {
-    Clear(conv, pool);
-  }
-  if (count == 0) return;
   const Scratch<Convolution> phases(count);
   for (int64_t index = 0; index < count; ++index) {
     const int64_t row = index / columns.count;
@@ -103,7 +101,24 @@ void ConvolvePhases(const Convolution& conv, const Pool& pool, const Planner& pl
         PhaseFrom(conv, {0, frames.starts[row / rows.count], rows.starts[row % rows.count],
                          columns.starts[index % columns.count]});
   }
-  Convolve({phases.data(), count, columns.all() ? columns.count : 1}, pool, planner);
+  body(Phases{phases.data(), count, columns.all() ? columns.count : 1},
+       count > 0 && frames.all() && rows.all() && columns.all());
+}
+
+void ConvolvePhases(const Convolution& conv, const Pool& pool, const Planner& planner) {
+  WithPhases(conv, [&](const Phases& phases, bool fill) {
+    if (!planner.dry_run && !fill) Clear(conv, pool);
+    if (phases.count > 0) Convolve(phases, pool, planner);
+  });
+}
+
+// Whether its phases are those that any larger image has, for which weights are packed.
+bool HasUsualPhases(const ops::Window& window) {
+  const auto usual = [](const ops::WindowAxis& axis) {
+    const bool is_unit = axis.kernel == 1 && axis.dilation == 1 && axis.input + axis.pad == 1;
+    return axis.input >= axis.stride && (axis.output > 1 || is_unit);
+  };
+  return usual(window.d) && usual(window.h) && usual(window.w);
 }
 
 // Copies [count, taps] to rows that lie `stride` apart.
@@ -144,7 +159,7 @@ void InputGrad(const Convolution& forward, const Pool& pool, const Planner& plan
   const int64_t taps = conv.taps();
   const Weights w = conv.w;
   if (taps == 1 || Min(w.filter, w.channel) != taps || (w.column != 1 && w.column != -1) ||
-      conv.filters < conv.lanes()) {
+      conv.filters < conv.lanes() || conv.packed.data) {
     return ConvolvePhases(conv, pool, planner);
   }
   // With channels first, packing would pick one weight from each run of taps. So it reads a copy,
@@ -163,22 +178,44 @@ void InputGrad(const Convolution& forward, const Pool& pool, const Planner& plan
   ConvolvePhases(conv, pool, planner);
 }
 
+void RunTransposed(const ops::ConvTranspose& op, const ops::Packed& packed, const Pool& pool,
+                   const Planner& planner) {
+  ForEachExample(op, op.batch.count, pool, planner, [&](int64_t example, const Pool& threads) {
+    const auto offsets = op.batch.At(example);
+    const auto at = [&](const void* data, int array) {
+      return Address{data, op.dtype} + offsets[array];
+    };
+    Convolution forward = Describe(op, at(op.y, op.kY), at(op.w, op.kW), at(op.x, op.kX));
+    if (op.mirrored) forward.w = Unmirrored(op, forward.w.start);
+    forward.bias = at(op.bias, op.kBias);
+    forward.activation = op.activation;
+    forward.packed = packed;
+    InputGrad(forward, threads, planner);
+  });
+}
+
 }  // namespace
 }  // namespace products
 
 void Run(const ops::ConvTranspose& op, const Pool& pool, const Planner& planner) {
-  products::ForEachExample(
-      op, op.batch.count, pool, planner, [&](int64_t example, const Pool& threads) {
-        const auto offsets = op.batch.At(example);
-        const auto at = [&](const void* data, int array) {
-          return products::Address{data, op.dtype} + offsets[array];
-        };
-        auto forward = products::Describe(op, at(op.y, op.kY), at(op.w, op.kW), at(op.x, op.kX));
-        if (op.mirrored) forward.w = products::Unmirrored(op, forward.w.start);
-        forward.bias = at(op.bias, op.kBias);
-        forward.activation = op.activation;
-        products::InputGrad(forward, threads, planner);
-      });
+  products::RunTransposed(op, {}, pool, planner);
+}
+
+void Run(const ops::ConvTransposePacked& op, const Pool& pool, const Planner& planner) {
+  const bool usual = products::HasUsualPhases(op.plain.window);
+  products::RunTransposed(op.plain, usual ? op.packed : ops::Packed{}, pool, planner);
+}
+
+void Run(const ops::PackWeights& op, const Pool& pool) {
+  using namespace products;
+  Convolution conv = Describe(op, {}, {op.w, op.dtype}, {});
+  if (!op.transposed) return PackPhases({&conv}, op.winograd, op.packed, pool);
+  if (op.mirrored) conv.w = Unmirrored(op, conv.w.start);
+  for (ops::WindowAxis* axis : {&conv.window.d, &conv.window.h, &conv.window.w}) {
+    axis->input = axis->stride, axis->output = 2;
+  }
+  WithPhases(Swapped(conv),
+             [&](const Phases& phases, bool) { PackPhases(phases, op.winograd, op.packed, pool); });
 }
 
 void Run(const ops::ConvInputGrad& op, const Pool& pool, const Planner& planner) {

@@ -61,6 +61,19 @@ struct MergedRows {
 // Chooses one of the paths for all phases.
 void Convolve(const Phases& phases, const Pool& pool, const Planner& planner);
 
+// The size of their packed weights, for Winograd's path or any other.
+int64_t PackedBytes(const Phases& phases, bool winograd);
+void PackPhases(const Phases& phases, bool winograd, const ops::Packed& to, const Pool& pool);
+
+// A copy in which each phase has its part of the packed weights. Refuses any but the right ones.
+struct FrozenPhases {
+  const Scratch<Convolution> memory;
+  const Phases phases;
+  bool winograd;
+
+  explicit FrozenPhases(const Phases& plain);
+};
+
 // The two paths below take several phases only if they are not dilated.
 
 // Vectors along filters: any convolution with at least one channel.

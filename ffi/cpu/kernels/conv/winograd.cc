@@ -1,6 +1,6 @@
-// The transformed weights are up to four times the weights, and are made anew in each call. So
-// threads share whichever transformed operand is smaller, and each makes its own part of the other
-// just before use, while that is still in its cache.
+// The transformed weights are up to four times the weights, and unless frozen are made anew in
+// each call. So threads share whichever transformed operand is smaller, and each makes its own part
+// of the other just before use, while that is still in its cache.
 #include "cpu/kernels/conv/winograd.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
@@ -12,6 +12,8 @@ constexpr int64_t kSharedFloats = 3 << 20;
 // For each point, a transform of one tile costs as much as this many multiply-adds for each channel
 // or filter, and that of one window of weights, with its trip through L2, as much as this many.
 constexpr double kTileCost = 9.7, kWeightCost = 13.9;
+// A frozen weight comes from memory in the time of this many, which go on meanwhile.
+constexpr double kStreamCost = 16;
 
 double Cost(const Convolution& conv) {
   // Short products run that much slower than long ones, and start and end as if they had that many
@@ -19,9 +21,10 @@ double Cost(const Convolution& conv) {
   constexpr double kShortProducts = 1.2, kExtraChannels = 6, kHandOver = 250'000;
   const double tiles = Tiling(conv).count, channels = conv.window.d.kernel * conv.channels;
   const double filters = RoundUp(conv.filters, kLanes<float>);
+  const double products = kShortProducts * tiles * (channels + kExtraChannels) * filters;
   const double point =
-      kShortProducts * tiles * (channels + kExtraChannels) * filters +
-      kWeightCost * channels * filters +
+      (conv.packed.data ? Max(products, kStreamCost * channels * filters)
+                        : products + kWeightCost * channels * filters) +
       kTileCost * tiles * (conv.window.d.kernel * RoundUp(conv.channels, kLanes<float>) + filters);
   // With channels first, a phase of a transposed convolution writes its results one by one.
   constexpr double kLoneResult = 100;
@@ -47,10 +50,42 @@ void MultiplyPoints(int points, const Inputs& inputs, int64_t tiles, const Point
   }
 }
 
+// sums = inputs @ frozen weights at each point. Each of the `frames` has these blocks of channels.
+void MultiplyFrozen(const Convolution& conv, const Inputs& inputs, int64_t tiles, int64_t frames,
+                    const Parts& channels, Span filters, const Points& sums) {
+  for (int64_t point = 0, row = 0; row < conv.transformed.depth; ++point) {
+    for (int64_t part = 0; part < frames * channels.count; ++part) {
+      const int64_t depth = channels.Size(part % channels.count);
+      Multiply<float>({inputs.From(0, part).points[point], inputs.depth, nullptr, UnitSteps()},
+                      tiles, conv.transformed.Block(row, depth, filters.first, filters.count),
+                      {sums[point], RoundUp(filters.count, kLanes<float>), part > 0});
+      row += depth;
+    }
+  }
+}
+
+// Transforms blocks of filters to `to(block)`, where each point has all frames and channels.
+template <class To>
+void TransformAllWeights(const Convolution& conv, const Parts& filters, const Pool& pool,
+                         const To& to) {
+  constexpr int64_t kChannels = 16;
+  const Parts channels = Cut(conv.channels, kChannels);
+  const int64_t frames = conv.window.d.kernel;
+  const double cost = kWeightCost * PointsOf(conv) * frames * filters.size * channels.size;
+  ParallelFor(pool, filters.count * channels.count, FmaNanoseconds<float>(cost), [&](int64_t task) {
+    const int64_t block = task / channels.count;
+    const Span span = SpanOf(channels, task % channels.count);
+    for (int64_t k = 0; k < frames; ++k) {
+      TransformWeights(FrameOfWindow(conv, k), SpanOf(filters, block), span, to(block),
+                       k * conv.channels + span.first, frames * conv.channels);
+    }
+  });
+}
+
 // For many tiles: a task takes a few through all filters.
 void ShareWeights(const Convolution& conv, const Pool& pool, SpoiledTiles& spoiled) {
   // Enough tiles to repay streaming all weights past them.
-  constexpr int64_t kMostTiles = 48, kMostFilters = 64, kChannels = 16;
+  constexpr int64_t kMostTiles = 48, kMostFilters = 64;
   const int points = PointsOf(conv);
   const int64_t frames = conv.window.d.kernel, depth = frames * conv.channels;
   // Each frame's channels are written as whole vectors, of which the next frame overwrites the
@@ -58,22 +93,12 @@ void ShareWeights(const Convolution& conv, const Pool& pool, SpoiledTiles& spoil
   const int64_t width =
       RoundUp(depth - conv.channels + RoundUp(conv.channels, kLanes<float>), kLanes<float>);
   const Parts filters = Cut(conv.filters, kMostFilters, kPanel<float>);
-  const Parts channels = Cut(conv.channels, kChannels);
   const int64_t stride = Staggered<float>(Panels<float>::Size(depth, filters.size));
-  const Scratch<float> shared(filters.count * points * stride);
+  const Scratch<float> shared(conv.transformed ? 0 : filters.count * points * stride);
   const auto weights = [&](int64_t block) {
     return Points{&shared[block * points * stride], stride};
   };
-  ParallelFor(pool, filters.count * channels.count,
-              FmaNanoseconds<float>(kWeightCost * points * frames * filters.size * channels.size),
-              [&](int64_t task) {
-                const int64_t block = task / channels.count;
-                const Span span = SpanOf(channels, task % channels.count);
-                for (int64_t k = 0; k < frames; ++k) {
-                  TransformWeights(FrameOfWindow(conv, k), SpanOf(filters, block), span,
-                                   weights(block), k * conv.channels + span.first, depth);
-                }
-              });
+  if (!conv.transformed) TransformAllWeights(conv, filters, pool, weights);
 
   const int64_t count = Tiling(conv).count;
   const double nanoseconds = FmaNanoseconds<float>(Cost(conv));
@@ -93,8 +118,13 @@ void ShareWeights(const Convolution& conv, const Pool& pool, SpoiledTiles& spoil
       TransformInputs(FrameOfWindow(conv, k), span, {inputs.points + k * conv.channels, width, 0});
     }
     for (int64_t block = 0; block < filters.count; ++block) {
-      MultiplyPoints(points, inputs, span.count, weights(block), depth, filters.Size(block), sums,
-                     false);
+      if (conv.transformed) {
+        MultiplyFrozen(conv, inputs, span.count, 1, Cut(depth, depth), SpanOf(filters, block),
+                       sums);
+      } else {
+        MultiplyPoints(points, inputs, span.count, weights(block), depth, filters.Size(block), sums,
+                       false);
+      }
       TransformOutputs(conv, span, SpanOf(filters, block), sums, spoiled);
     }
   });
@@ -109,7 +139,8 @@ void ShareInputs(const Convolution& conv, const Pool& pool, SpoiledTiles& spoile
   const int64_t width = frames * RoundUp(conv.channels, kLanes<float>);
   const Parts rounds =
       Cut(Tiling(conv).count, Clamp(kSharedFloats / (points * width), 1, kMostTiles));
-  const Parts channels = Cut(conv.channels, kChannels, kLanes<float>);
+  const Parts channels =
+      Cut(conv.channels, conv.transformed ? kBlockDepth<float> : kChannels, kLanes<float>);
   const Parts filters = Cut(conv.filters, Max(kPanel<float>, 32), kPanel<float>);
   const int64_t block_depth = RoundUp(channels.size, kLanes<float>);
   const int64_t input_stride = Staggered<float>(rounds.size * block_depth);
@@ -133,11 +164,14 @@ void ShareInputs(const Convolution& conv, const Pool& pool, SpoiledTiles& spoile
       const Span block = SpanOf(filters, task / tiles.count),
                  span = SpanOf(tiles, task % tiles.count);
       const int64_t weight_stride =
-          Staggered<float>(Panels<float>::Size(channels.size, filters.size));
+          conv.transformed ? 0 : Staggered<float>(Panels<float>::Size(channels.size, filters.size));
       const int64_t sum_stride = Staggered<float>(Panels<float>::Size(tiles.size, filters.size));
       const Scratch<float> own(points * (weight_stride + sum_stride));
       const Points weights{own.data(), weight_stride}, sums{weights[points], sum_stride};
-      for (int64_t part = 0; part < frames * channels.count; ++part) {
+      if (conv.transformed) {
+        MultiplyFrozen(conv, inputs.From(span.first), span.count, frames, channels, block, sums);
+      }
+      for (int64_t part = 0; !conv.transformed && part < frames * channels.count; ++part) {
         const Span depth = SpanOf(channels, part % channels.count);
         TransformWeights(FrameOfWindow(conv, part / channels.count), block, depth, weights, 0,
                          depth.count);
@@ -150,6 +184,16 @@ void ShareInputs(const Convolution& conv, const Pool& pool, SpoiledTiles& spoile
 }
 
 }  // namespace
+
+void PackTransformed(const Convolution& conv, const Pool& pool) {
+  const FrozenMatrix& to = conv.transformed;
+  const Parts filters{conv.filters, kPanel<float>, CeilDiv(conv.filters, kPanel<float>)};
+  TransformAllWeights(conv, filters, pool, [&](int64_t panel) {
+    return Points{to.data + filters.Begin(panel) * to.depth,
+                  Panels<float>::Size(to.depth / PointsOf(conv), filters.Size(panel))};
+  });
+}
+
 }  // namespace winograd
 
 bool CanUseWinograd(const Convolution& conv) {
@@ -162,8 +206,9 @@ bool CanUseWinograd(const Convolution& conv) {
 
 bool SuitsWinograd(const Convolution& conv) {
   constexpr double kPackPixels = 12;  // What packing its weights costs the direct path.
-  const double direct = (conv.pixels() + kPackPixels) * conv.taps() * conv.channels *
-                        RoundUp(conv.filters, kLanes<float>);
+  const double pixels = conv.packed.data ? Max<double>(conv.pixels(), winograd::kStreamCost)
+                                         : conv.pixels() + kPackPixels;
+  const double direct = pixels * conv.taps() * conv.channels * RoundUp(conv.filters, kLanes<float>);
   return CanUseWinograd(conv) && winograd::Cost(conv) < direct;
 }
 

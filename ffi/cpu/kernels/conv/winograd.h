@@ -105,6 +105,9 @@ void TransformInputs(const Convolution& conv, Span tiles, const Inputs& to);
 void TransformWeights(const Convolution& conv, Span filters, Span channels, const Points& to,
                       int64_t first_row, int64_t depth);
 
+// Fills `conv.transformed`.
+void PackTransformed(const Convolution& conv, const Pool& pool);
+
 // From [tiles, filters], in rows of whole vectors, to y.
 void TransformOutputs(const Convolution& conv, Span tiles, Span filters, const Points& from,
                       SpoiledTiles& spoiled);

@@ -12,21 +12,22 @@ constexpr struct UnitStepTable {
   }
 } kUnitSteps;
 
-template <class F>
+template <class F, class Prefetcher = Fetch>
 using TileKernel = void (*)(const Strip<F>&, const F*, const Output&, int64_t, int64_t,
-                            const Fetch&);
+                            const Prefetcher&);
 
 // By (rows - 1) * kTileVectors + vectors - 1.
-template <class F, bool kPaired, int... n>
-const TileKernel<F>* TileKernels(std::integer_sequence<int, n...>) {
-  static constexpr TileKernel<F> kKernels[] = {
-      MultiplyTile<F, kPaired, n / kTileVectors + 1, n % kTileVectors + 1, Fetch>...};
+template <class F, bool kPaired, class Prefetcher = Fetch, int... n>
+const TileKernel<F, Prefetcher>* TileKernels(std::integer_sequence<int, n...>) {
+  static constexpr TileKernel<F, Prefetcher> kKernels[] = {
+      MultiplyTile<F, kPaired, n / kTileVectors + 1, n % kTileVectors + 1, Prefetcher>...};
   return kKernels;
 }
 
+constexpr std::make_integer_sequence<int, kTileRows * kTileVectors> kShapes;
+
 template <class F>
 const TileKernel<F>* TileKernels(bool paired) {
-  constexpr std::make_integer_sequence<int, kTileRows * kTileVectors> kShapes;
   if constexpr (kMayPair && std::is_same_v<F, float>) {
     if (paired) return TileKernels<F, true>(kShapes);
   }
@@ -89,6 +90,34 @@ class Block {
       while (copy.rows < right_.unpacked.rows + depth) copy.Step();
     }
     return count * kTileRows;
+  }
+
+  // The same for cold panels: the first strips share the fetching of the next. Returns their rows.
+  int64_t Stream() const {
+    // So many fetch one line of the widest panels at each step.
+    constexpr int64_t kStrips = 16, kMostStrips = kStrips + 2;
+    const int64_t rows = rows_ <= kMostStrips * kTileRows ? rows_ : kStrips * kTileRows;
+    const int64_t count = CeilDiv(rows, kTileRows), steps = Max(right_.depth / kUnroll, 1);
+    const int64_t low = rows / count, taller = rows % count;
+    Strip<F> strips[kMostStrips];
+    for (int64_t s = 0; s < count; ++s) {
+      strips[s] = StripAt(s * low + Min(s, taller), low + (s < taller));
+    }
+    const auto* const kernels = TileKernels<F, false, RangeFetch>(kShapes);
+    for (int64_t j = 0; j < right_.columns; j += kPanel<F>) {
+      ByteRange next = j + kPanel<F> < right_.columns ? right_.Bytes(j + kPanel<F>) : right_.next;
+      if (next.count == 0) next.start = right_.Bytes(j).start;
+      const int64_t each = CeilDiv(next.count, count * steps);
+      const int64_t requests = Max(CeilDiv(each, kLineBytes), 1);
+      RangeFetch fetch{next.start, CeilDiv(each, requests), requests};
+      for (int64_t s = 0, i = 0; s < count; ++s) {
+        const int64_t height = low + (s < taller);
+        Tile(strips[s], i, height, j, fetch,
+             kernels[(height - 1) * kTileVectors + right_.Width(j) / kLanes<F> - 1]);
+        fetch.at += steps * requests * fetch.pace, i += height;
+      }
+    }
+    return rows;
   }
 
   // Takes each strip from row i on through all panels.
@@ -223,6 +252,9 @@ void Multiply(const Left<F>& left, int64_t rows, const Panels<F>& right, const S
     WithFloatType(right.unpacked.start.dtype, [&]<class T>() {
       if constexpr (std::is_same_v<Compute<T>, F>) done = block.template Lead<T>();
     });
+  }
+  if constexpr (std::is_same_v<F, float>) {
+    if (right.cold && rows > 0) done = block.Stream();
   }
   block.Sweep(done, next, next_right);
 }

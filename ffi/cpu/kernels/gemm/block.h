@@ -53,6 +53,11 @@ struct Unpacked {
   int64_t* rows = nullptr;  // Room for depth + kAhead; null to have everything packed at once.
 };
 
+struct ByteRange {
+  const char* start = nullptr;
+  int64_t count = 0;
+};
+
 // [depth, columns] as panels of kPanel columns, each [depth, width]. The last panel is filled up
 // to whole vectors with zeros.
 template <class F>
@@ -61,13 +66,21 @@ struct Panels {
   int64_t depth, columns;
   Unpacked unpacked = {};
   bool paired = false;  // See pairs.h.
+  // Of panels that were packed ahead of time: their rows that are not part of this block, whether
+  // they are yet to come from memory, and the panel that is likely to be read after the last.
+  int64_t above = 0, below = 0;
+  bool cold = false;
+  ByteRange next = {};
 
   static int64_t Size(int64_t depth, int64_t columns) {
     return depth * RoundUp(columns, kLanes<F>);
   }
   // Of the panel that starts at column j.
-  F* Panel(int64_t j) const { return data + j * depth; }
+  F* Panel(int64_t j) const { return data + j * (above + depth + below) + above * Width(j); }
   int64_t Width(int64_t j) const { return Min(RoundUp(columns - j, kLanes<F>), kPanel<F>); }
+  ByteRange Bytes(int64_t j) const {
+    return {reinterpret_cast<const char*>(Panel(j)), depth * Width(j) * int64_t{sizeof(F)}};
+  }
 
   // Fills `count` rows, from row `first` on, or notes them in `unpacked`. Rows come in order.
   void Pack(const Matrix& from, int64_t first, int64_t count);

@@ -197,21 +197,24 @@ void RunProducts(const Product& first, const Batch<5>& batch, const Pool& pool,
   WithComputeType(p.a.start.dtype, [&]<class F>() { RunAs<F>(p, batch, pool, planner); });
 }
 
+Product ProductOf(const Gemm& op) {
+  const auto matrix = [&](const void* data, ops::MatrixStrides strides) {
+    return Matrix{{data, op.dtype}, strides.row, strides.column};
+  };
+  const Matrix b{{op.b, op.b_dtype}, op.b_strides.row, op.b_strides.column};
+  const Output output{.out = matrix(op.out, {op.n, 1}),
+                      .bias = matrix(op.residual, op.residual_strides),
+                      .addend = matrix(op.c, op.c_strides),
+                      .alpha = op.alpha,
+                      .beta = op.beta,
+                      .activation = op.activation};
+  return {matrix(op.a, op.a_strides), b, output, op.m, op.n, op.k};
+}
+
 }  // namespace products
 
 void Run(const ops::Gemm& op, const Pool& pool, const Planner& planner) {
-  const auto matrix = [&](const void* data, ops::MatrixStrides strides) {
-    return products::Matrix{{data, op.dtype}, strides.row, strides.column};
-  };
-  const products::Matrix b{{op.b, op.b_dtype}, op.b_strides.row, op.b_strides.column};
-  const products::Output output{.out = matrix(op.out, {op.n, 1}),
-                                .bias = matrix(op.residual, op.residual_strides),
-                                .addend = matrix(op.c, op.c_strides),
-                                .alpha = op.alpha,
-                                .beta = op.beta,
-                                .activation = op.activation};
-  products::RunProducts({matrix(op.a, op.a_strides), b, output, op.m, op.n, op.k}, op.batch, pool,
-                        planner);
+  products::RunProducts(products::ProductOf(op), op.batch, pool, planner);
 }
 
 }  // namespace jax_devops::cpu::JAX_DEVOPS_ISA

@@ -4,6 +4,7 @@
 #include "core/planner.h"
 #include "core/pool.h"
 #include "cpu/kernels/gemm/matrix.h"
+#include "ops/gemm.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
 
@@ -13,6 +14,9 @@ struct Product {
   Output output;
   int64_t m, n, k;
 };
+
+// That of the first example.
+Product ProductOf(const ops::Gemm& op);
 
 // Runs a batch of products, whose strides are those of a, b, the addend, the result and the bias.
 void RunProducts(const Product& first, const Batch<5>& batch, const Pool& pool,

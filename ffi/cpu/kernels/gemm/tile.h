@@ -71,6 +71,21 @@ struct StripFetch {
   }
 };
 
+// The prefetcher that fetches a range at an even pace, with `count` requests at each step.
+struct RangeFetch {
+  const char* at;
+  int64_t pace, count;
+
+  JAX_DEVOPS_SIMD void Step() {
+    int64_t left = count;
+#pragma GCC unroll 1
+    do {
+      __builtin_prefetch(at, 0, 2);
+      at += pace;
+    } while (--left > 0);
+  }
+};
+
 // It starts from 0 and adds the partial sums last, which keeps the rounding error of a long sum
 // small. The output holds F or bfloat16. A whole tile takes depth / kUnroll steps of its
 // prefetcher.
@@ -99,7 +114,7 @@ void MultiplyTile(const Strip<F>& strip, const F* panel, const Output& output, i
     panel += V * kLanes<F>;
   };
   int64_t k = 0;
-  if constexpr (R == kTileRows && (V == kTileVectors || !std::is_same_v<Prefetcher, Fetch>)) {
+  if constexpr ((R == kTileRows && V == kTileVectors) || !std::is_same_v<Prefetcher, Fetch>) {
     // Nearly all work is in whole tiles. Each instruction saved counts when two threads share a
     // core.
     Prefetcher prefetcher = given;

@@ -1,0 +1,54 @@
+"""Gives the CPU's gemm and conv their weights packed, by equations that `hoisting` then moves."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+
+from jax_devops.backend.cpu import CPU
+from jax_devops.core.op import Op
+from jax_devops.ops.packed import PACKED, pack_op, packing_for, with_packed
+from jax_devops.rewrite import jaxprs, payoff
+from jax_devops.rewrite.jaxprs import Call
+from jax_devops.rewrite.stacks import keeps_elements
+
+
+def packs(eqn: JaxprEqn) -> bool:
+    inner = (each for nested in jaxprs.nested(eqn) for each in nested.body.eqns)
+    return Op.of(eqn.primitive) is pack_op or any(map(packs, inner))
+
+
+def _is_plain(aval: Any) -> bool:
+    return aval.sharding.mesh.empty and not any(map(jax.export.is_symbolic_dim, aval.shape))
+
+
+def with_packing(program: ClosedJaxpr, known: Mapping[Var, bool]) -> ClosedJaxpr:
+    """`known` tells of each value that is known before the call whether it depends on a weight."""
+    calls: dict[JaxprEqn, Call | None] = {}
+    # Inputs of another rank reshape the same weights differently.
+    sources: dict[Any, Any] = {}
+
+    def call_for(op: Op, eqn: JaxprEqn) -> Call | None:
+        avals = [jaxprs.aval_of(x) for x in eqn.invars]
+        if payoff.target(eqn.params["backend"]) is not CPU or not all(map(_is_plain, avals)):
+            return None
+        if (pack := packing_for(op, avals, **eqn.params)) is None:
+            return None
+
+        def again(*values: Any) -> list[Any]:
+            return with_packed(op, *values[:-1], pack(values[-1]), np.int32(0), **eqn.params)
+
+        return jaxprs.call_of(eqn, again, [sources.get(eqn.invars[1], eqn.invars[1])])
+
+    for eqn in program.eqns:
+        given = [isinstance(x, Var) and known.get(x) for x in eqn.invars]
+        if keeps_elements(eqn) and given[0]:
+            sources[eqn.outvars[0]] = sources.get(eqn.invars[0], eqn.invars[0])
+        elif (op := Op.of(eqn.primitive)) in PACKED and given[1] and eqn.outvars[0] not in known:
+            assert op is not None
+            calls[eqn] = call_for(op, eqn)
+    return jaxprs.inline(program, calls.get) if any(calls.values()) else program
