@@ -6,6 +6,8 @@
 #include <mutex>
 #include <utility>
 
+#include "core/shortcut.h"
+
 namespace jax_devops {
 
 // What a kernel told its planner.
@@ -14,6 +16,7 @@ struct PlanLog {
   std::vector<std::string_view> paths;
   std::vector<std::pair<std::string_view, int64_t>> chosen;
   bool refused = false;
+  bool settled = false;  // A shortcut was chosen, so later choices only list their paths.
   int64_t reserved = 0, split_budget = 0;
 };
 
@@ -90,10 +93,21 @@ Plan Planner::Choose(const Path* paths, int count, Plan preferred) const {
   if (log) {
     const std::lock_guard lock(log->mutex);
     for (int i = 0; i < count && !forced_path; ++i) AddOnce(log->paths, {paths[i].name});
-    AddOnce(log->chosen, {paths[plan.path].name, plan.splits});
+    if (!log->settled) AddOnce(log->chosen, {paths[plan.path].name, plan.splits});
     log->refused |= !forced;
   }
   return plan;
+}
+
+bool TakesShortcut(const Planner& planner, const char* path, bool can_run, bool preferred) {
+  const bool forced = planner.Forces(path) && planner.forced_splits == 1;
+  const bool taken = can_run && (planner.forced_path ? forced : preferred);
+  PlanLog* log = planner.log;
+  if (!log) return taken;
+  const std::lock_guard lock(log->mutex);
+  if (!planner.forced_path) AddOnce(log->paths, {path});
+  if (taken && !std::exchange(log->settled, true)) AddOnce(log->chosen, {path, 1});
+  return taken && (forced || !planner.dry_run);
 }
 
 bool Planner::Forces(const char* path) const {

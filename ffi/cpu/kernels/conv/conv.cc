@@ -1,6 +1,7 @@
 // Chooses a path for each convolution, from its shapes and strides alone.
 #include "ops/conv.h"
 #include "cpu/kernels/conv/phases.h"
+#include "cpu/kernels/conv/small.h"
 #include "cpu/kernels/gemm/product.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
@@ -119,7 +120,7 @@ void ConvolveFrozen(const Phases& plain, const Pool& pool, const Planner& planne
 
 void RunConv(const ops::Conv& op, const ops::Packed& packed, const Pool& pool,
              const Planner& planner) {
-  ForEachExample(op, op.batch.count, pool, planner, [&](int64_t example, const Pool& threads) {
+  const auto describe = [&](int64_t example) {
     const auto offsets = op.batch.At(example);
     const auto at = [&](const void* data, int array) {
       return Address{data, op.dtype} + offsets[array];
@@ -130,6 +131,11 @@ void RunConv(const ops::Conv& op, const ops::Packed& packed, const Pool& pool,
     conv.residual = {at(op.residual, op.kResidual), image, channel, d, h, w};
     conv.activation = op.activation;
     conv.packed = packed;
+    return conv;
+  };
+  if (ConvolveSmall(Unknown::kY, describe(0), op.batch, pool, planner)) return;
+  ForEachExample(op, op.batch.count, pool, planner, [&](int64_t example, const Pool& threads) {
+    const Convolution conv = describe(example);
     if (conv.channels > 0) return Convolve({&conv}, threads, planner);
     if (!planner.dry_run) ConvolveNothing(conv, threads);
   });
@@ -189,7 +195,9 @@ void Convolve(const Phases& phases, const Pool& pool, const Planner& planner) {
 }  // namespace products
 
 void Run(const ops::Conv& op, const Pool& pool, const Planner& planner) {
-  products::RunConv(op, {}, pool, planner);
+  ops::Conv squeezed = op;
+  products::Squeeze(squeezed.window, squeezed.residual_strides);
+  products::RunConv(squeezed, {}, pool, planner);
 }
 
 void Run(const ops::ConvPacked& op, const Pool& pool, const Planner& planner) {

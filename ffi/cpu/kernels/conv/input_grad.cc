@@ -3,6 +3,8 @@
 // some taps, and is a convolution of stride 1 with those: no zero is ever multiplied.
 // conv_transpose is the same with an epilogue.
 #include "cpu/kernels/conv/phases.h"
+#include "cpu/kernels/conv/small.h"
+#include "cpu/kernels/gemm/lanes.h"
 #include "ops/conv.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
@@ -180,7 +182,7 @@ void InputGrad(const Convolution& forward, const Pool& pool, const Planner& plan
 
 void RunTransposed(const ops::ConvTranspose& op, const ops::Packed& packed, const Pool& pool,
                    const Planner& planner) {
-  ForEachExample(op, op.batch.count, pool, planner, [&](int64_t example, const Pool& threads) {
+  const auto describe = [&](int64_t example) {
     const auto offsets = op.batch.At(example);
     const auto at = [&](const void* data, int array) {
       return Address{data, op.dtype} + offsets[array];
@@ -190,7 +192,12 @@ void RunTransposed(const ops::ConvTranspose& op, const ops::Packed& packed, cons
     forward.bias = at(op.bias, op.kBias);
     forward.activation = op.activation;
     forward.packed = packed;
-    InputGrad(forward, threads, planner);
+    return forward;
+  };
+  const Batch<5> batch = Rearranged(op.batch, {op.kY, op.kW, op.kBias, -1, op.kX});
+  if (ConvolveSmall(Unknown::kX, describe(0), batch, pool, planner)) return;
+  ForEachExample(op, op.batch.count, pool, planner, [&](int64_t example, const Pool& threads) {
+    InputGrad(describe(example), threads, planner);
   });
 }
 
@@ -198,7 +205,7 @@ void RunTransposed(const ops::ConvTranspose& op, const ops::Packed& packed, cons
 }  // namespace products
 
 void Run(const ops::ConvTranspose& op, const Pool& pool, const Planner& planner) {
-  products::RunTransposed(op, {}, pool, planner);
+  products::RunTransposed(products::Squeezed(op), {}, pool, planner);
 }
 
 void Run(const ops::ConvTransposePacked& op, const Pool& pool, const Planner& planner) {

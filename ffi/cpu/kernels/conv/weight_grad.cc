@@ -2,6 +2,8 @@
 // forward product with its two tables of offsets swapped. The result is small and the sum long, so
 // slices of the pixels are summed apart and then added in order.
 #include "cpu/kernels/conv/band.h"
+#include "cpu/kernels/conv/small.h"
+#include "cpu/kernels/gemm/lanes.h"
 #include "ops/conv.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
@@ -130,17 +132,20 @@ void WeightGrad(const Convolution& conv, const Pool& pool, const Planner& planne
 }  // namespace
 }  // namespace products
 
-void Run(const ops::ConvWeightGrad& op, const Pool& pool, const Planner& planner) {
-  using ops::ConvWeightGrad;
+void Run(const ops::ConvWeightGrad& given, const Pool& pool, const Planner& planner) {
+  const ops::ConvWeightGrad op = products::Squeezed(given);
+  const auto describe = [&](int64_t example) {
+    const auto offsets = op.batch.At(example);
+    const auto at = [&](const void* data, int array) {
+      return products::Address{data, op.dtype} + offsets[array];
+    };
+    return products::Describe(op, at(op.x, op.kX), at(op.dw, op.kDw), at(op.dy, op.kDy));
+  };
+  const auto batch = products::Rearranged(op.batch, {op.kX, op.kDw, -1, -1, op.kDy});
+  if (ConvolveSmall(products::Unknown::kW, describe(0), batch, pool, planner)) return;
   products::ForEachExample(
       op, op.batch.count, pool, planner, [&](int64_t example, const Pool& threads) {
-        const auto offsets = op.batch.At(example);
-        const auto at = [&](const void* data, int array) {
-          return products::Address{data, op.dtype} + offsets[array];
-        };
-        const auto conv =
-            products::Describe(op, at(op.x, ConvWeightGrad::kX), at(op.dw, ConvWeightGrad::kDw),
-                               at(op.dy, ConvWeightGrad::kDy));
+        const auto conv = describe(example);
         WithComputeType(op.dtype,
                         [&]<class F>() { products::WeightGrad<F>(conv, threads, planner); });
       });

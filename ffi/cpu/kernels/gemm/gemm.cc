@@ -3,6 +3,7 @@
 #include "ops/gemm.h"
 #include "cpu/kernels/gemm/pairs.h"
 #include "cpu/kernels/gemm/product.h"
+#include "cpu/kernels/gemm/small.h"
 #include "cpu/kernels/gemm/split.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA {
@@ -194,6 +195,7 @@ void RunProducts(const Product& first, const Batch<5>& batch, const Pool& pool,
   Product p = first;
   if (p.m == 1) p.a.row = 1;
   if (p.n == 1) p.b.column = 1;
+  if (RunSmallProducts(p, batch, pool, planner)) return;
   WithComputeType(p.a.start.dtype, [&]<class F>() { RunAs<F>(p, batch, pool, planner); });
 }
 
