@@ -80,7 +80,7 @@ class Graph:
         nodes = [node for node in self._nodes if node.output[0] in used]
         constants = [each for each in self._constants if each.name in used]
         graph = helper.make_graph(nodes, "model", given, [typed(output)], constants)
-        opsets = [helper.make_opsetid("", _OPSET)]
+        opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid("com.microsoft", 1)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import comparisons, models, properties, report, runtimes
+from benchmarks import comparisons, models, properties, quantized, report, runtimes, sweep
 from benchmarks.machine import cores
 from benchmarks.session import Session
 from jax_devops.cli.info import describe_device
@@ -26,6 +26,7 @@ SUITES: dict[str, Callable[[Session], report.Section | None]] = {
     "layers-backward": comparisons.layers_backward,
     "bfloat16": properties.bfloat16,
     "narrow-weights": properties.narrow_weights,
+    "quantized": quantized.quantized,
     "threads": properties.threads,
     "overhead": properties.overhead,
     "scaling": properties.scaling,

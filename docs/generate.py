@@ -11,6 +11,7 @@ import jax
 import jax_devops as jd
 from jax_devops.backend.ascend import Ascend
 from jax_devops.backend.choice import BACKENDS
+from jax_devops.cli import quantized_samples
 from jax_devops.cli.output import abbreviate
 from jax_devops.core.dtypes import INTEGER_NAMES
 from jax_devops.core.registry import REGISTRY
@@ -33,7 +34,8 @@ def _signature(name: str, function: Callable[..., Any]) -> str:
 
 def _entry(name: str, function: Callable[..., Any]) -> str:
     text, prompt, example = inspect.cleandoc(function.__doc__ or "").partition(">>>")
-    parts = [f"### {name}", f"`jd.{_signature(name, function)}`", text.strip()]
+    usage = name if isinstance(function, type) else _signature(name, function)
+    parts = [f"### {name}", f"`jd.{usage}`", text.strip()]
     return "\n\n".join(parts + [f"```pycon\n{prompt}{example}\n```"] * bool(prompt))
 
 
@@ -41,12 +43,15 @@ def ops_page() -> str:
     sections = {
         "Whole models": {name: getattr(jd, name) for name in ("accelerate", "freeze", "explain")},
         "Ops": {name: REGISTRY[name].function for name in sorted(REGISTRY)},
+        "Narrow weights": {name: getattr(jd, name) for name in ("quantize", "Quantized")},
         "Drop-ins": {f"nn.{name}": getattr(jd.nn, name) for name in jd.nn.__all__},
         "Back ends and export": {
             name: getattr(jd, name) for name in ("backends", "use_backend", "export_checks")
         },
     }
-    links = (f"[{name}](#{name.replace('.', '')})" for each in sections.values() for name in each)
+    links = (
+        f"[{name}](#{name.replace('.', '').lower()})" for each in sections.values() for name in each
+    )
     parts = [
         NOTICE,
         "# Op reference",
@@ -121,6 +126,14 @@ def _gradient_row(op: str) -> list[str]:
     return [f"`{op}`", *(_gradient_cell(case, b) for b in _COLUMNS.values() if b.name != "xla")]
 
 
+def _quantized_cell(backend: Any) -> str:
+    case = quantized_samples.CHECKED[-1]
+    found = _kernels(lambda x: case.run(x, backend=backend), case.arrays(), backend.platform)
+    if "quantized_gemm" in found:
+        return "read as they lie"
+    return f"dequantized first, then {'`gemm`' if found else 'plain JAX'}"
+
+
 def _verification() -> list[list[str]]:
     cuda = "On an H200, where `jax-devops check` has yet to pass as a whole"
     if BACKENDS["cuda"].is_default:  # It becomes so only after passing on a GPU.
@@ -147,6 +160,9 @@ def support_page() -> str:
         f"`ints` are the eight integer types of 8 to 64 bits. `ascend` is shown for the {_CHIP};\n"
         "[ascend.md](ascend.md) has the other chips, and limits on shapes.",
         _table(dtypes),
+        "## Quantized weights",
+        "What gemm does with the weights of a [`Quantized`](quantize.md), in each call.",
+        _table([names, list(map(_quantized_cell, _COLUMNS.values()))]),
         "## Gradients",
         "The kernels that each op's first-order reverse pass calls, in float32. Whatever else it\n"
         "needs runs as plain JAX.",

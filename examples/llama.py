@@ -113,10 +113,10 @@ def attention(q: Array, k: Array, v: Array, positions: Array) -> Array:
     return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(jnp.where(seen, scores, -jnp.inf)), v)
 
 
-def step(
+def decode(
     config: Config, weights: Weights, cache: Cache, tokens: Array, position: Array | int
 ) -> tuple[Array, Cache]:
-    """Appends `[batch, count]` tokens to the cache at `position`; gives the next token's logits."""
+    """Appends `[batch, count]` tokens to the cache at `position`; gives the last layer's output."""
     positions = position + jnp.arange(tokens.shape[1])
 
     def layer(x: Array, inputs: tuple[Weights, Cache]) -> tuple[Array, Cache]:
@@ -135,6 +135,24 @@ def step(
         return x + h @ w["mlp.down_proj"].T, (keys, values)
 
     x = weights["embed_tokens"][tokens].astype(jnp.float32)
-    x, cache = lax.scan(layer, x, (weights["layers"], cache))
-    x = rms_norm(x[:, -1], weights["norm"], config.rms_norm_eps)
-    return x @ weights["lm_head" if "lm_head" in weights else "embed_tokens"].T, cache
+    return lax.scan(layer, x, (weights["layers"], cache))
+
+
+def logits(config: Config, weights: Weights, x: Array) -> Array:
+    x = rms_norm(x, weights["norm"], config.rms_norm_eps)
+    return x @ weights["lm_head" if "lm_head" in weights else "embed_tokens"].T
+
+
+def step(
+    config: Config, weights: Weights, cache: Cache, tokens: Array, position: Array | int
+) -> tuple[Array, Cache]:
+    """As `decode`, but gives the next token's logits."""
+    x, cache = decode(config, weights, cache, tokens, position)
+    return logits(config, weights, x[:, -1]), cache
+
+
+def surprise(config: Config, weights: Weights, tokens: Array) -> Array:
+    """The negative log-likelihood of each of `[batch, count]` tokens but the first."""
+    given, wanted = tokens[:, :-1], tokens[:, 1:, None]
+    x, _ = decode(config, weights, empty_cache(config, *given.shape), given, 0)
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits(config, weights, x)), wanted, -1)

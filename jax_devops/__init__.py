@@ -17,6 +17,7 @@ from jax_devops.ops.concat import concat
 from jax_devops.ops.batch_norm import batch_norm
 from jax_devops.ops.norm import layer_norm, rms_norm, group_norm
 from jax_devops.ops.gemm import gemm
+from jax_devops.ops.quantize import Quantized, quantize
 from jax_devops.ops.conv import conv
 from jax_devops.ops.conv_transpose import conv_transpose
 from jax_devops.ops.pooling import avg_pool, max_pool
@@ -34,6 +35,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BackendError",
     "BackendName",
+    "Quantized",
     "accelerate",
     "attention",
     "avg_pool",
@@ -58,6 +60,7 @@ __all__ = [
     "leaky_relu",
     "max_pool",
     "nn",
+    "quantize",
     "relu",
     "rms_norm",
     "round",

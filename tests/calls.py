@@ -68,10 +68,23 @@ def sample_program(name, sample):
 
 
 CALLS = [sample_program(op.name, op.batched) for op in REGISTRY.values()]
-# A smooth activation under differentiation has targets that no op's sample reaches.
+
+
+class OnTheCpu(Program):
+    def runs_on(self, backend):
+        return backend == "cpu"
+
+
+def _quantized(x, c):
+    q = jd.quantize(np.sin(np.arange(40 * 16, dtype=np.float32)).reshape(40, 16), bits=4)
+    return jd.gemm(x, q, c, activation="relu")
+
+
+# Also the targets that no op's sample reaches: a smooth activation's derivative, and a Quantized.
 FOR_EVERY_TARGET = [
     *CALLS,
     program_of("activate", functools.partial(jd.gemm, activation="gelu"), [(BATCH, 6), (6, 5)]),
+    OnTheCpu(**vars(program_of("quantized_gemm", _quantized, [(BATCH, 40), (16,)]))),
 ]
 
 

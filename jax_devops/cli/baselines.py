@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_devops.ops.quantize import Quantized
+
 _ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
     None: lambda x: x,
     "relu": jax.nn.relu,
@@ -119,13 +121,15 @@ def avg_pool(x: Array, count_padding: bool = True, **window: Any) -> Array:
 
 def gemm(
     a: Array,
-    b: Array,
+    b: Array | Quantized,
     c: Array | None = None,
     residual: Array | None = None,
     trans_a: bool = False,
     trans_b: bool = False,
     activation: str | None = None,
+    quantize_a: bool = False,
 ) -> Array:
+    b = b.dequantize().astype(a.dtype) if isinstance(b, Quantized) else b
     y = jnp.matmul(a.mT if trans_a else a, b.mT if trans_b else b, precision=_precision(a))
     return _ACTIVATIONS[activation](sum((x for x in (c, residual) if x is not None), y))
 

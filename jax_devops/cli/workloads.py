@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterable
 
+from jax_devops.cli import quantized_samples
 from jax_devops.cli.output import UsageError
 from jax_devops.core.dtypes import FLOATS
 from jax_devops.core.registry import REGISTRY
@@ -11,6 +12,7 @@ from jax_devops.core.samples import Sample
 _OPS = REGISTRY.values()
 
 SMALL = [x.using(dtype=d) for op in _OPS for x in op.small for d in x.only or op.dtypes.names]
+SMALL += quantized_samples.CHECKED
 LARGE = [x.using(dtype=d) for op in _OPS for x in op.large for d in x.only or FLOATS.names]
 
 # The CPU's headline figure is the geometric mean of the first so many rows of these ops. A new op
@@ -19,7 +21,7 @@ _HEADLINE = {"conv": 5, "attention": 3, "gemm": 3}
 _HEADLINE |= dict.fromkeys(("im2col", "softmax", "relu", "celu", "round", "cross"), 1)
 HEADLINE = [case for name, rows in _HEADLINE.items() for case in REGISTRY[name].timed_on_cpu[:rows]]
 OTHERS = [case for op in _OPS for case in op.timed_on_cpu[_HEADLINE.get(op.name, 0) :]]
-CPU = HEADLINE + OTHERS
+CPU = [*HEADLINE, *OTHERS, *quantized_samples.TIMED_ON_CPU]
 GPU = sorted(
     (case for op in _OPS for case in op.timed_on_gpu),
     key=lambda case: (case.backward, case.dtype != "float32", case.info.product),

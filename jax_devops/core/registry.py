@@ -119,6 +119,8 @@ def _abstract(value: Any) -> Any:
     """The type of an operand, or None for what the op itself should see."""
     if isinstance(value, (list, tuple)):
         return [_abstract(each) for each in value]
+    if hasattr(value, "shape") and not jax.tree_util.all_leaves([value]):
+        return jax.tree.map(_abstract, value)
     if isinstance(value, type) or not (hasattr(value, "shape") and hasattr(value, "dtype")):
         return None
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "OSUMm":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from jax_devops.core.registry import OpInfo
 from jax_devops.core.samples import Sample, describe, in_bfloat16, in_both_widths
 from jax_devops.core.signature import Signature, batch_labels, with_label
 from jax_devops.ops import epilogue
+from jax_devops.ops.quantize import Quantized, require_sound
 
 # The primitive takes (a, b[, c][, residual]) of one rank. It also sums over the batch axes in
 # `summed`, on which a and b are both full and the result has size 1: the gradient of a shared
@@ -57,7 +58,9 @@ def _merge_summed(
     )
 
 
-def _scaled(addends: Sequence[Tangent], beta: float, has_residual: bool, **_: Any) -> list[Any]:
+def scaled_addends(
+    addends: Sequence[Tangent], beta: float, has_residual: bool, **_: Any
+) -> list[Any]:
     """What c and the residual, or their tangents, add to the product."""
     scales = [float(beta)] * (len(addends) - has_residual) + [1.0] * has_residual
     return [None if x is None else s * widen(x) for s, x in zip(scales, addends, strict=True)]
@@ -66,7 +69,7 @@ def _scaled(addends: Sequence[Tangent], beta: float, has_residual: bool, **_: An
 def _finish(
     product: Array, addends: Sequence[Array], activation: str | None, **params: Any
 ) -> Array:
-    return epilogue.activate(sum(_scaled(addends, **params), product), activation)
+    return epilogue.activate(sum(scaled_addends(addends, **params), product), activation)
 
 
 def _definition(
@@ -107,14 +110,14 @@ def _launch(
 
 
 # The parameters of a product with no epilogue.
-_BARE = {"activation": None, "has_residual": False}
+BARE = {"activation": None, "has_residual": False}
 
 
 def _split_sum(
     whole: Callable[..., Array], a: Array, b: Array, *addends: Array, **params: Any
 ) -> Array:
     """With K split among devices, the epilogue waits for the whole sum."""
-    return _finish(whole(a, b, **params | _BARE), addends, **params)
+    return _finish(whole(a, b, **params | BARE), addends, **params)
 
 
 gemm_op = Op("gemm", _signature, _definition, _launch, split_sum=_split_sum)
@@ -122,11 +125,11 @@ gemm_op = Op("gemm", _signature, _definition, _launch, split_sum=_split_sum)
 
 def _tangent(operands: Sequence[Array], tangents: Sequence[Tangent], **params: Any) -> Tangent:
     (a, b, *_), (da, db, *addends) = operands, tangents
-    product = functools.partial(gemm_op, **params | _BARE)
+    product = functools.partial(gemm_op, **params | BARE)
     return derivatives.add(
         None if da is None else product(da, b),
         None if db is None else product(a, db),
-        *_scaled(addends, **params),
+        *scaled_addends(addends, **params),
     )
 
 
@@ -140,9 +143,7 @@ def transpose(
     epilogue.require_linear("gemm", params["activation"])
 
     def product(x: Array, trans_x: bool, y: Array, trans_y: bool, summed: Sequence[int]) -> Array:
-        return gemm_op(
-            x, y, trans_a=trans_x, trans_b=trans_y, **params | _BARE | {"summed": summed}
-        )
+        return gemm_op(x, y, trans_a=trans_x, trans_b=trans_y, **params | BARE | {"summed": summed})
 
     da = db = None
     if is_linear(a):
@@ -159,7 +160,7 @@ def transpose(
             if trans_b
             else product(a, not trans_a, dy, False, summed)
         )
-    return [da, db, *_scaled([ct] * len(addends), **params)]
+    return [da, db, *scaled_addends([ct] * len(addends), **params)]
 
 
 @staged
@@ -196,13 +197,17 @@ def _gemm(
 
 
 def _operands(
-    check: Checks, a: ArrayLike, b: ArrayLike, **addends: ArrayLike | None
-) -> dict[str, Array]:
-    """Those that are given, in one dtype but for a `b` of 16 bits beside float32."""
-    left, right = check.array("a", a), check.array("b", b)
+    check: Checks, a: ArrayLike, b: ArrayLike | Quantized, **addends: ArrayLike | None
+) -> dict[str, Any]:
+    """Those that are given, in one dtype but for a `b` that is quantized or narrow."""
+    left, right = check.array("a", a), b if isinstance(b, Quantized) else check.array("b", b)
     named = {"a": left, "b": right} | {name: x for name, x in addends.items() if x is not None}
-    weak = jax.typeof(left).weak_type or jax.typeof(right).weak_type
-    if is_narrow(right.dtype, beside=left.dtype) and not weak:
+    if isinstance(right, Quantized):
+        require_sound(check, right)
+        del named["b"]
+    elif is_narrow(right.dtype, beside=left.dtype) and not (
+        jax.typeof(left).weak_type or jax.typeof(right).weak_type
+    ):
         del named["b"]
     return {"b": right} | dict(zip(named, check.arrays(GEMM.dtypes, **named), strict=True))
 
@@ -212,9 +217,25 @@ def is_narrow(dtype: Any, *, beside: Any) -> bool:
     return beside == jnp.float32 and dtype in (jnp.float16, jnp.bfloat16)
 
 
+def _method(
+    check: Checks, a: Array, b: Array | Quantized, trans_b: bool, quantize_a: bool
+) -> Callable[..., Array]:
+    """What takes the addends and the other arguments."""
+    if not isinstance(b, Quantized):
+        check.min_rank("b", b, 1)
+        check.require(not quantize_a, "b", "be a Quantized with quantize_a=True", "an array")
+        return functools.partial(_gemm, a, b, trans_b=trans_b)
+    check.require(not trans_b, "trans_b", "be False with a Quantized; quantize b.mT instead", True)
+    if a.dtype == jnp.float64:
+        return functools.partial(_gemm, a, b.dequantize().astype(a.dtype), trans_b=False)
+    from jax_devops.ops.gemm_quantized import quantized_gemm  # It builds on this module.
+
+    return functools.partial(quantized_gemm, a, b, quantize_a=quantize_a)
+
+
 def gemm(
     a: ArrayLike,
-    b: ArrayLike,
+    b: ArrayLike | Quantized,
     c: ArrayLike | None = None,
     *,
     alpha: float = 1.0,
@@ -223,6 +244,7 @@ def gemm(
     trans_b: bool = False,
     residual: ArrayLike | None = None,
     activation: epilogue.Activation | None = None,
+    quantize_a: bool = False,
     backend: BackendName | None = None,
 ) -> Array:
     """`activation(alpha * a @ b + beta * c + residual)` for floats `[..., M, K]` and `[..., K, N]`.
@@ -235,16 +257,20 @@ def gemm(
     All arrays have the dtype of `a`, except that `b` may be float16 or bfloat16 beside float32. The
     kernels then widen it as they read it, and store no copy.
 
+    `b` may also be a `Quantized`, which stands for `b.dequantize()` and cannot be transposed. Only
+    then may `quantize_a` be set, which lets the kernel round `a` to 8 bits, in runs of at most 32,
+    for integer dot products. Derivatives ignore that rounding.
+
     >>> jd.gemm(jnp.eye(2), jnp.array([1.0, -2.0]), 0.5, activation="relu").tolist()
     [1.5, 0.0]
     """
     check = Checks("gemm")
     addends = _operands(check, a, b, c=c, residual=residual)
-    a, b = addends.pop("a"), addends.pop("b")
+    a, b = cast(Array, addends.pop("a")), cast("Array | Quantized", addends.pop("b"))
     check.min_rank("a", a, 1)
-    check.min_rank("b", b, 1)
     trans_a = check.flag("trans_a", trans_a) and a.ndim > 1
     trans_b = check.flag("trans_b", trans_b) and b.ndim > 1
+    run = _method(check, a, b, trans_b, check.flag("quantize_a", quantize_a))
     *m, k = a.shape[-2:][:: -1 if trans_a else 1]
     inner, *n = b.shape[-2:][:: -1 if trans_b else 1]
     check.require(
@@ -257,15 +283,12 @@ def gemm(
     for name, x in addends.items():
         check.broadcasts_to(name, x, (*batch, *m, *n))
     beta = check.real("beta", beta)
-    return _gemm(
-        a,
-        b,
+    return run(
         addends.get("c") if beta else None,
         addends.get("residual"),
         alpha=check.real("alpha", alpha),
         beta=beta,
         trans_a=trans_a,
-        trans_b=trans_b,
         activation=check.one_of("activation", activation, epilogue.ACTIVATIONS),
         backend=check.backend(backend),
     )

@@ -16,7 +16,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive
 from jax.interpreters import mlir
 
 from jax_devops.backend.choice import BackendName
+from jax_devops.core.checks import Checks
 from jax_devops.core.dtypes import FLOATS
+from jax_devops.ops.quantize import check_bits
 from jax_devops.rewrite import jaxprs
 from jax_devops.rewrite.hoisting import Hoisted
 from jax_devops.rewrite.rewriter import Rewriter
@@ -140,6 +142,7 @@ class Recipe:
     backend: Any
     weights: Sequence[Any]
     params: Skeleton
+    bits: int | None = None
     folds_scales: bool = True
 
     def rewritten(self, args: Any, kwargs: Any) -> tuple[Traced, Rewriter]:
@@ -150,7 +153,9 @@ class Recipe:
         leaves = self.params.leaves + Skeleton.split(arrays, lambda _: True)[1].leaves
         skeleton = Skeleton(jax.tree.structure(call), leaves)
         program, result = trace("freeze", self.fn, [*self.weights, *arrays], skeleton)
-        rewrite = Rewriter(available_choice("freeze", self.backend), freezing=self.folds_scales)
+        rewrite = Rewriter(
+            available_choice("freeze", self.backend), freezing=self.folds_scales, bits=self.bits
+        )
         return Traced(rewrite(program, len(self.weights)), result), rewrite
 
     def program(self, *args: Any, **kwargs: Any) -> _Program:
@@ -198,13 +203,20 @@ class Frozen(Generic[Result]):
 
 
 def freeze(
-    fn: Callable[..., Result], params: Any, *, backend: BackendName | None = None
+    fn: Callable[..., Result],
+    params: Any,
+    *,
+    bits: int | None = None,
+    backend: BackendName | None = None,
 ) -> Frozen[Result]:
     """Returns a jitted `run`, with `run(*args)` equal to `accelerate(fn)(params, *args)`.
 
     What depends on `params` alone is done once, at the first call that needs it: casts, transposes,
     and folding norms into weights, also for layers that are stacked under `scan`. All input shapes
     share that work, and dropping `run` frees it.
+
+    `bits=8` or `4` also quantizes, as `quantize` does, each matrix that a product takes from
+    `params`. That changes the result.
 
     `run` traces Python numbers, as `jax.jit` does. It is not differentiable in `params`, and cannot
     be exported.
@@ -214,6 +226,8 @@ def freeze(
     [2.0, 2.0, 2.0]
     """
     require_callable("freeze", fn)
+    if bits is not None:
+        bits = check_bits(Checks("freeze"), bits)
     if backend is not None:
         available_choice("freeze", backend)
     leaves, skeleton = Skeleton.split(params, is_array)
@@ -226,4 +240,4 @@ def freeze(
     with jax.core.eval_context():
         # A NumPy array is copied, since its owner may change it.
         weights = [x if isinstance(x, jax.Array) else jnp.array(x) for x in leaves]
-    return Frozen(Recipe(fn, backend, [jax.typeof(x) for x in weights], skeleton), weights)
+    return Frozen(Recipe(fn, backend, [jax.typeof(x) for x in weights], skeleton, bits), weights)

@@ -76,6 +76,8 @@ class Node:
     escapes: bool = False
     # Whether it depends on nothing but constants and frozen weights.
     fixed: bool = False
+    # Whether it depends on a frozen weight at all.
+    from_weights: bool = False
     # The value of all its elements, and a constant's array, if those are known.
     scalar: Any = None
     array: Any = None
@@ -173,10 +175,13 @@ class Graph:
         for var, value in jaxprs.constants(program).items():
             self._nodes[var] = self._constant(var, value)
         for index, var in enumerate(program.jaxpr.invars):
-            self._nodes[var] = node = Node(var, -1, fixed=index < frozen)
+            self._nodes[var] = node = Node(
+                var, -1, fixed=index < frozen, from_weights=index < frozen
+            )
             if enclosing is not None and (link := links[index]):
                 outer = enclosing[link.operand]
                 node.fixed, node.scalar = outer.fixed, outer.scalar
+                node.from_weights = outer.from_weights
                 node.outer = None if link.sliced else outer
         for position, eqn in enumerate(program.eqns):
             self._add(position, eqn)
@@ -217,7 +222,11 @@ class Graph:
     def _add(self, position: int, eqn: JaxprEqn) -> None:
         inputs = [self[atom] for atom in eqn.invars]
         fixed = not eqn.effects and all(x.fixed for x in inputs)
-        results = [Node(var, position, eqn, fixed=fixed) for var in eqn.outvars]
+        origin: dict[str, Any] = {
+            "fixed": fixed,
+            "from_weights": any(x.from_weights for x in inputs),
+        }
+        results = [Node(var, position, eqn, **origin) for var in eqn.outvars]
         self._nodes.update(zip(eqn.outvars, results, strict=True))
         if (
             len(results) == 1

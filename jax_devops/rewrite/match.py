@@ -43,6 +43,8 @@ class Match:
     scales_weights: bool = False
     # Why XLA is faster on the CPU, whatever the counts say.
     drawback: str | None = None
+    # Whether the user asked for it, so that it need not pay.
+    required: bool = False
 
 
 def common_dtype(*views: View) -> Any:

@@ -14,12 +14,13 @@ from jax_devops.core.op import Op
 from jax_devops.ops.packed import PACKED, pack_op, packing_for, with_packed
 from jax_devops.rewrite import jaxprs, payoff
 from jax_devops.rewrite.jaxprs import Call
+from jax_devops.rewrite.quantizing import quantize_op
 from jax_devops.rewrite.stacks import keeps_elements
 
 
 def packs(eqn: JaxprEqn) -> bool:
     inner = (each for nested in jaxprs.nested(eqn) for each in nested.body.eqns)
-    return Op.of(eqn.primitive) is pack_op or any(map(packs, inner))
+    return Op.of(eqn.primitive) in (pack_op, quantize_op) or any(map(packs, inner))
 
 
 def _is_plain(aval: Any) -> bool:

@@ -48,6 +48,8 @@ def target(choice: Choice) -> Backend:
 
 
 def why_unpaid(match: Match, choice: Choice, backend: Backend) -> str | None:
+    if match.required:
+        return None
     if backend is XLA:
         return "the back end is XLA"
     if choice.named:

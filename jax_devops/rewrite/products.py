@@ -59,7 +59,7 @@ class _Terms(NamedTuple):
         return fold(self.vectors, lambda view: view.read(arrays, groups, full).astype(wide))
 
 
-def _terms(epilogue: Epilogue, features: Labels, operands: Sequence[View]) -> _Terms | None:
+def terms_of(epilogue: Epilogue, features: Labels, operands: Sequence[View]) -> _Terms | None:
     root, anchor = epilogue.root.node, epilogue.anchor.node
     vectors, residual = [], None
     for step in epilogue.steps:
@@ -116,7 +116,7 @@ def _gemm(epilogue: Epilogue, freezing: bool) -> Match | None:
     rows = tuple(label for label in left if label not in right)
     columns = tuple(label for label in right if label not in left)
     sides = [(rhs, columns), (lhs, rows)]
-    options = [(x, terms) for x, free in sides if (terms := _terms(epilogue, free, (lhs, rhs)))]
+    options = [(x, terms) for x, free in sides if (terms := terms_of(epilogue, free, (lhs, rhs)))]
     if not options:
         return None
     weight, terms = max(options, key=lambda option: len(option[1].vectors))
@@ -215,7 +215,7 @@ def _conv(epilogue: Epilogue, freezing: bool) -> Match | None:
     params, numbers = node.params, node.params["dimension_numbers"]
     x, w = map(_Stored.of, node.inputs, numbers)
     features = axes[numbers.out_spec[1]]
-    if (terms := _terms(epilogue, features, (x.view, w.view))) is None:
+    if (terms := terms_of(epilogue, features, (x.view, w.view))) is None:
         return None
     if terms.scales and not (freezing and terms.folds_once_into(w.view)):
         return None

@@ -19,6 +19,7 @@ from jax_devops.backend.choice import Choice
 from jax_devops.backend.cpu import CPU
 from jax_devops.core.arrays import standard_promotion
 from jax_devops.core.dtypes import FLOATS, compute_dtype
+from jax_devops.ops.gemm import gemm_op
 from jax_devops.rewrite import jaxprs, payoff
 from jax_devops.rewrite.attention import attention
 from jax_devops.rewrite.counts import repeats_of
@@ -28,6 +29,7 @@ from jax_devops.rewrite.match import Match, Miss, conform
 from jax_devops.rewrite.norms import norm
 from jax_devops.rewrite.pools import pool
 from jax_devops.rewrite.products import conv, gemm
+from jax_devops.rewrite.quantizing import quantized
 from jax_devops.rewrite.softmax import softmax
 
 # Takes the node at which it starts, and whether weights are frozen. Its best match comes first.
@@ -110,10 +112,15 @@ def _in_shard_map(eqn: JaxprEqn, work: Callable[[], Any]) -> Any:
 
 
 class Rewriter:
-    def __init__(self, choice: Choice, *, freezing: bool = False) -> None:
+    def __init__(self, choice: Choice, *, freezing: bool = False, bits: int | None = None) -> None:
         self.choice, self.freezing = choice, freezing
         self.backend = payoff.target(choice)
         self.decisions: list[Decision] = []
+        self._patterns = dict(PATTERNS)
+        if bits:
+            narrow = functools.update_wrapper(functools.partial(quantized, bits=bits), quantized)
+            self._patterns["dot_general"] = [attention, narrow, gemm]
+            self._patterns[gemm_op.primitives[0].name] = [narrow]
 
     def __call__(self, program: ClosedJaxpr, frozen: int = 0) -> ClosedJaxpr:
         """The first `frozen` inputs are weights."""
@@ -165,7 +172,7 @@ class Rewriter:
         return new if any(a is not b.body for a, b in zip(new, old, strict=True)) else []
 
     def _best(self, anchor: Node, misses: dict[str, str]) -> tuple[Match, Call, list[Any]] | None:
-        for pattern in PATTERNS.get(anchor.op, ()):
+        for pattern in self._patterns.get(anchor.op, ()):
             with _noting(misses, pattern):
                 for match in pattern(anchor, self.freezing):
                     with _noting(misses, pattern):

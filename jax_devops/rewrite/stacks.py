@@ -13,6 +13,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jax_devops.core.op import Op
 from jax_devops.ops.gemm import gemm_op
+from jax_devops.ops.gemm_quantized import quantized_gemm_in_stack, quantized_gemm_op
 from jax_devops.ops.gemm_stacked import gemm_in_stack
 from jax_devops.ops.packed import PACKED, with_packed
 from jax_devops.rewrite import jaxprs
@@ -60,6 +61,18 @@ def _is_plain(stack: Any) -> bool:
     return sizes_known and stack.size > 0 and not (mesh.auto_axes or mesh.explicit_axes)
 
 
+def _quantized(eqn: JaxprEqn, places: Mapping[Var, _Place]) -> Call | None:
+    values, scales = (places.get(x) if type(x) is Var else None for x in eqn.invars[1:3])
+    if eqn.params["stacked"] or not (values and scales and _is_plain(values.stack.aval)):
+        return None
+    layers = [getattr(x.layer, "val", x.layer) for x in (values, scales)]
+    counts = [jaxprs.aval_of(x.stack).shape[0] for x in (values, scales)]
+    if layers[0] != layers[1] or counts[0] != counts[1]:
+        return None
+    in_place = functools.partial(quantized_gemm_in_stack, **eqn.params)
+    return jaxprs.call_of(eqn, in_place, [values.stack, *scales])
+
+
 def _within(eqn: JaxprEqn, places: Mapping[Var, _Place], steady: Collection[Var]) -> Call | None:
     """The bodies take the stacks and indices as constants, and a scan's also its step."""
     nested, step = jaxprs.nested(eqn), Var(_INDEX)
@@ -72,7 +85,10 @@ def _within(eqn: JaxprEqn, places: Mapping[Var, _Place], steady: Collection[Var]
     bodies, changed = [], False
     for each in nested:
         body, more = jaxprs.without_jits(jaxprs.closed(each.body)), [Var(x.aval) for x in outer]
-        given, inner, kept = iter(more), {}, set()
+        # What is one variable outside stays one, such as the index into two stacks.
+        first: dict[int, Var] = {}
+        given = (first.setdefault(id(x), var) for x, var in zip(outer, more, strict=True))
+        inner, kept = {}, set()
         for var, link in zip(body.jaxpr.invars, each.links, strict=True):
             if link is None or not isinstance(link.operand, Var):
                 continue
@@ -116,6 +132,8 @@ def _edit(program: ClosedJaxpr, places: dict[Var, _Place], steady: Collection[Va
             if _is_plain(known[layer].stack.aval):
                 in_place = functools.partial(gemm_in_stack, layer=layer, **eqn.params)
                 calls[eqn] = jaxprs.call_of(eqn, in_place, known[layer])
+        elif Op.of(eqn.primitive) is quantized_gemm_op:
+            calls[eqn] = _quantized(eqn, places)
         elif jaxprs.takes_constants(eqn):
             calls[eqn] = _within(eqn, places, steady)
     return jaxprs.inline(program, calls.get) if any(calls.values()) else program

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import jax
+import numpy as np
 
 import jax_devops as jd
 from jax_devops.backend.choice import BACKENDS
@@ -39,11 +40,6 @@ def _as_stored(call):
         call.name
     )
     return calls.program_of(call.name, function, call.shapes) if function else call
-
-
-class _OnTheCpu(calls.Program):
-    def runs_on(self, backend):
-        return backend == "cpu"
 
 
 def _in_a_stack(x, layers):
@@ -95,11 +91,21 @@ def _mirrored(x, w):
     return jd.accelerate(lambda x, w: jax.lax.conv_transpose(x, w, [2], "SAME"))(x, w)
 
 
+def _quantized_stack(x):
+    """With `quantize_a`, on an `a` that rounding leaves as it is."""
+    q = jd.quantize(np.sin(np.arange(3 * 40 * 6, dtype=np.float32)).reshape(3, 40, 6))
+    layer = jd.accelerate(
+        lambda a, q: jd.gemm(a, jax.tree.map(lambda x: x[1], q), residual=a[:, :6], quantize_a=True)
+    )
+    return x[:, :6] * layer(jax.numpy.sign(jax.lax.stop_gradient(x)), q)
+
+
 CALLS = [
     *map(_as_stored, calls.FOR_EVERY_TARGET),
     *(calls.sample_program(name, sample) for name, sample in _GAINED.items()),
-    _OnTheCpu(**vars(calls.program_of("mirrored", _mirrored, [(B, 4, 3), (3, 3, 5)]))),
-    _OnTheCpu(**vars(calls.program_of("stacked", _in_a_stack, [(B, 6), (3, 6, 6)]))),
+    calls.OnTheCpu(**vars(calls.program_of("mirrored", _mirrored, [(B, 4, 3), (3, 3, 5)]))),
+    calls.OnTheCpu(**vars(calls.program_of("stacked", _in_a_stack, [(B, 6), (3, 6, 6)]))),
+    calls.OnTheCpu(**vars(calls.program_of("quantized_stack", _quantized_stack, [(B, 40)]))),
 ]
 
 

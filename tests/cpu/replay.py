@@ -96,7 +96,7 @@ def _is_exact(call):
 def _operand(rng, call, like):
     if like.dtype == bool:
         return rng.random(like.shape) < 0.8
-    if _is_exact(call):  # Any bits make a fair operand.
+    if _is_exact(call) or like.dtype == np.uint32:  # Any bits make a fair operand.
         return np.frombuffer(rng.bytes(like.size * like.dtype.itemsize), like.dtype)
     if jnp.issubdtype(like.dtype, jnp.integer):  # Lengths, offsets and steps must be in reach.
         reach = call.attributes.get("pool_size", max(call.operands[1].shape, default=1))

@@ -26,6 +26,7 @@ from jax_devops.ops import (
 from jax_devops.ops.attention_plain import OPTIONAL, Form
 from jax_devops.ops.conv_geometry import Geometry, split_weights
 from jax_devops.ops.epilogue import ACTIVATIONS, activate_grad_op, activate_op
+from jax_devops.ops.quantize import unpack
 from jax_devops.ops.window import Window, split_image
 from tests import cann
 from tests.calls import FOR_EVERY_TARGET
@@ -113,6 +114,15 @@ def _gemm(xs, results, a):
     return gemm.gemm_op.plain(*xs, summed=(), **params)
 
 
+def _quantized_gemm(xs, results, a):
+    (x, values, scales, *addends), a = xs, dict(a)
+    b = unpack(values, scales, a.pop("bits"))
+    b = jax.lax.collapse(b, b.ndim - 3, b.ndim - 1)
+    return _gemm(
+        [x.astype(b.dtype), b, *addends], results, a | {"trans_a": False, "trans_b": False}
+    )
+
+
 def _norm_form(a, **implied):
     a = {"centered": True, "spatial_rank": 0, "groups": 1, "activation": 0, **a, **implied}
     vectors = tuple(name for name in norm_ops.VECTORS if a.get(f"has_{name}"))
@@ -174,6 +184,7 @@ MEANINGS = {
     ),
     "norm_grad": _norm_grad,
     "gemm": _gemm,
+    "quantized_gemm": _quantized_gemm,
     "activate": _activation(activate_op),
     "activate_grad": _activation(activate_grad_op),
     "conv": lambda xs, ys, a: conv_ops.conv_op.plain(

@@ -1,6 +1,6 @@
 #include "ops/parse.h"
-#include "ops/parse/batch_axes.h"
 #include "ops/parse/checks.h"
+#include "ops/parse/product.h"
 
 namespace jax_devops::ops {
 namespace {
@@ -56,10 +56,17 @@ void Parse(Call& call, Gemm& op) {
         .b_strides = trans_b ? MatrixStrides{1, k} : MatrixStrides{n, 1},
         .c_strides = {0, 0},
         .residual_strides = {0, 0},
-        .alpha = call.Float("alpha"),
-        .beta = call.Float("beta"),
-        .activation = ParseActivation(call)};
+        .alpha = 1,
+        .beta = 1,
+        .activation = Activation::kNone};
+  ParseEpilogueAndBatch(call, Leading(a, 2), Leading(b, 2), out, op);
+}
 
+void ParseEpilogueAndBatch(Call& call, const BatchAxes& a, const BatchAxes& b, const Buffer& out,
+                           Gemm& op) {
+  op.alpha = call.Float("alpha");
+  op.beta = call.Float("beta");
+  op.activation = ParseActivation(call);
   const BatchAxes full = Leading(out, 2);
   Buffer c{}, residual{};
   BatchAxes c_axes, residual_axes;
@@ -78,8 +85,7 @@ void Parse(Call& call, Gemm& op) {
     op.residual_strides = AddendStrides(residual, out);
     residual_axes = Leading(residual, 2);
   }
-  op.batch =
-      MakeBatch<Gemm::kArrays>({Leading(a, 2), Leading(b, 2), c_axes, full, residual_axes}, full);
+  op.batch = MakeBatch<Gemm::kArrays>({a, b, c_axes, full, residual_axes}, full);
   FoldBatchIntoRows(op);
 }
 
