@@ -50,7 +50,11 @@ constexpr bool kMayDotBytes = true, kDotsPairs = false, kSignedBytes = true;
 inline bool DotsBytes() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 
 JAX_DEVOPS_SIMD void AddBytes(Ints a, Words b, Ints& sum) {
-  asm volatile(".arch_extension dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(b), "w"(a));
+#if defined(__ARM_FEATURE_DOTPROD)
+  asm volatile("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(b), "w"(a));
+#else
+  asm volatile(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(b), "w"(a));
+#endif
 }
 
 #else
