@@ -94,3 +94,11 @@ def test_generate_writes_what_plain_jax_writes():
     out = python("examples/generate.py", "What is the capital of France?", "--tokens", 24).stdout
     assert out.startswith("The capital of France is Paris.")
     assert "tokens equal plain JAX's: True" in out
+
+
+@pytest.mark.ci
+def test_generate_with_8_bits_keeps_the_perplexity():
+    options = "--tokens", 8, "--bits", 8
+    out = python("examples/generate.py", "What is the capital of France?", *options).stdout
+    assert out.startswith("The capital of France is Paris.")
+    assert abs(number_after("change in perplexity", out)) < 1

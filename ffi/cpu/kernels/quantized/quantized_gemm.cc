@@ -13,7 +13,7 @@ using products::Parts;
 enum PathIndex { kRows, kPacked, kBytes, kNibbles };
 
 // Beyond this, unpacking the weights for each few rows costs more than storing them unpacked.
-constexpr int64_t kStreamedRows = 12;
+constexpr int64_t kStreamedRows = 24;
 constexpr int kUnit = Max(kPanel<float>, kColumns);
 
 // A sum of no terms.
