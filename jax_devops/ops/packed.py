@@ -46,8 +46,8 @@ def _pack_signature(w: Any, *, packing: Packing) -> Signature:
 
 
 def _pack(launch: Launch, w: Array, *, packing: Packing) -> Array:
-    _, _, *values = packing
-    attributes = dict(zip(packing._fields[2:], values, strict=True))
+    attributes = packing._asdict()
+    del attributes["shape"], attributes["size"]
     return launch(w, **attributes.pop("window")._asdict(), **attributes)
 
 
@@ -72,7 +72,7 @@ class _PackedLaunch(Launch):
 def _sibling(plain: Op) -> Op:
     """It takes the plain op's operands, then `[*batch, layers, bytes]` and the index of a layer.
 
-    That layer must be the second operand, packed while it had the shape `full_shape`. All but the CPU's
+    That layer must be the second operand, packed while it had `full_shape`. All but the CPU's
     kernel ignore it, as do derivatives.
     """
     assert plain.kernel is not None

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jax_devops.backend.cpu import CPU
@@ -41,7 +41,7 @@ def with_packing(program: ClosedJaxpr, known: Mapping[Var, bool]) -> ClosedJaxpr
             return None
 
         def again(*values: Any) -> list[Any]:
-            return with_packed(op, *values[:-1], pack(values[-1]), np.int32(0), **eqn.params)
+            return with_packed(op, *values[:-1], pack(values[-1]), jnp.int32(0), **eqn.params)
 
         return jaxprs.call_of(eqn, again, [sources.get(eqn.invars[1], eqn.invars[1])])
 

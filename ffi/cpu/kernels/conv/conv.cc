@@ -27,9 +27,9 @@ Product PointwiseProduct(const Convolution& conv) {
 bool IsOneProduct(const Convolution& conv) {
   const Product p = PointwiseProduct(conv);
   const int64_t image = conv.image_pixels();
-  return conv.y.channel == 1 && conv.x.image == image * p.a.row &&
-         conv.y.image == image * p.output.out.row &&
-         conv.residual.image == image * p.output.addend.row;
+  const bool adjoin = conv.x.image == image * p.a.row && conv.y.image == image * p.output.out.row &&
+                      conv.residual.image == image * p.output.addend.row;
+  return conv.y.channel == 1 && (conv.images == 1 || adjoin);
 }
 
 bool SuitsFrozenProduct(const Convolution& conv) {

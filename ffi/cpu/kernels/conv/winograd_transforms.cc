@@ -40,8 +40,7 @@ JAX_DEVOPS_SIMD void StoreLine(float* to, int64_t step, const TransformedLine& l
 }
 
 template <int kTaps>
-JAX_DEVOPS_SIMD TransformedLine InputLine(const float* from, int64_t step) {
-  const TransformedLine line = LoadLine<kTaps>(from, step);
+JAX_DEVOPS_SIMD TransformedLine InputLine(const TransformedLine& line) {
   if constexpr (kTaps == 1) return line;
   const auto& d = line.at;
   const Floats even_a = Mad(-kB2, d[2], d[4]), odd_a = Mad(-kB2, d[1], d[3]);
@@ -93,24 +92,25 @@ JAX_DEVOPS_SIMD Floats ScaleOf(const Points& m) {
   return Max(Max(along(3), along(4)), Max(Max(at(0, 3), at(0, 4)), Max(at(5, 3), at(5, 4))));
 }
 
-// Transforms `tiles` neighbours in a row of an image with channels last.
+// Transforms a tile whose pixels have `width` contiguous channels each.
 template <int H, int W>
-void InputTiles(const float* x, int64_t row, int64_t column, int64_t tiles, int64_t width,
-                Inputs to) {
+void InputTile(const float* const (&pixels)[kInputs][kInputs], int64_t width, const Inputs& to) {
   constexpr int kRows = InputsOf(H);
   alignas(kLineBytes) float half[kRows][kInputs][kWidth];
-  for (int64_t tile = 0; tile < tiles; ++tile, x += kOutputs * column) {
-    for (int64_t first = 0, block = 0; first < width; first += to.depth, ++block) {
-      const Points points = to.From(tile, block).points;
-      for (int64_t c = 0; c < Min(to.depth, width - first); c += kWidth) {
-        for (int j = 0; j < InputsOf(W); ++j) {
-          StoreLine<H>(half[0][j], kInputs * kWidth, InputLine<H>(x + j * column + first + c, row));
+  for (int64_t first = 0, block = 0; first < width; first += to.depth, ++block) {
+    const Points points = to.From(0, block).points;
+    for (int64_t c = 0; c < Min(to.depth, width - first); c += kWidth) {
+      for (int j = 0; j < InputsOf(W); ++j) {
+        TransformedLine line{};
+        JAX_DEVOPS_UNROLL for (int i = 0; i < kRows; ++i) {
+          line.at[kFirst<H> + i] = Load(pixels[i][j] + first + c);
         }
+        StoreLine<H>(half[0][j], kInputs * kWidth, InputLine<H>(line));
+      }
 #pragma GCC unroll 1
-        for (int i = 0; i < kRows; ++i) {
-          StoreLine<W>(points[i * InputsOf(W)] + c, points.stride,
-                       InputLine<W>(half[i][0], kWidth));
-        }
+      for (int i = 0; i < kRows; ++i) {
+        StoreLine<W>(points[i * InputsOf(W)] + c, points.stride,
+                     InputLine<W>(LoadLine<W>(half[i][0], kWidth)));
       }
     }
   }
@@ -133,30 +133,36 @@ void InputsAs(const Convolution& conv, Span tiles, const Inputs& to) {
   const Images& x = conv.x;
   const int64_t width = RoundUp(conv.channels, kWidth);
   const bool in_place = x.start.dtype == Dtype::kF32 && x.channel == 1 && width == conv.channels;
+  const Scratch<float> padding(width);
+  Fill(padding.data(), 0, width);
   const auto row = [&](int64_t done, Pixel corner, int64_t count) {
-    const int64_t n = corner.image, i = corner.row, j = corner.column;
-    const auto copied = [&](int64_t first, int64_t end) {
-      if (first == end) return;
-      const Box box{{n, 1},
-                    {corner.frame, 1},
-                    {i, OutputsOf(H)},
-                    {j + first * kOutputs, (end - first) * kOutputs}};
-      const Band<float> band(x, conv.window, box, width, BandLayout::kInterleaved);
-      band.Load({0, conv.channels});
-      InputTiles<H, W>(band.data(), band.PixelOffset({0, 0, 1, 0}), width, end - first, width,
-                       to.From(done + first));
+    const auto transform = [&](const auto& pixel_at) {
+      for (int64_t tile = 0; tile < count; ++tile) {
+        const float* pixels[kInputs][kInputs];
+        for (int i = 0; i < InputsOf(H); ++i) {
+          for (int j = 0; j < InputsOf(W); ++j) pixels[i][j] = pixel_at(i, tile * kOutputs + j);
+        }
+        InputTile<H, W>(pixels, width, to.From(done + tile));
+      }
     };
-    // Tiles [first, end) hold no padding.
-    const int64_t top = i - h.pad, left = j - w.pad, room = w.input - left - InputsOf(W);
-    const int64_t first = CeilDiv(Max(-left, 0), kOutputs);
-    const int64_t end = room < 0 ? 0 : Min(count, room / kOutputs + 1);
-    const int64_t frame = corner.frame * d.stride - d.pad;
-    const bool inside = frame >= 0 && frame < d.input && top >= 0 && top + InputsOf(H) <= h.input;
-    if (!in_place || !inside || first >= end) return copied(0, count);
-    copied(0, first);
-    InputTiles<H, W>(x.At({n, frame, top, left + first * kOutputs}).as<float>(), x.row, x.column,
-                     end - first, width, to.From(done + first));
-    copied(end, count);
+    if (in_place) {
+      const int64_t frame = corner.frame * d.stride - d.pad;
+      const uint64_t rows = frame >= 0 && frame < d.input ? h.input : 0, columns = w.input;
+      const float* const image = x.start.as<float>() + corner.image * x.image;
+      return transform([&](int64_t i, int64_t j) -> const float* {
+        i += corner.row - h.pad, j += corner.column - w.pad;
+        const bool inside = uint64_t(i) < rows && uint64_t(j) < columns;
+        return inside ? image + frame * x.frame + i * x.row + j * x.column : padding.data();
+      });
+    }
+    const Box box{{corner.image, 1},
+                  {corner.frame, 1},
+                  {corner.row, OutputsOf(H)},
+                  {corner.column, count * kOutputs}};
+    const Band<float> band(x, conv.window, box, width, BandLayout::kInterleaved);
+    band.Load({0, conv.channels});
+    const int64_t pitch = band.PixelOffset({0, 0, 1, 0});
+    transform([&](int64_t i, int64_t j) { return band.data() + i * pitch + j * width; });
   };
   ForEachRow(conv, tiles, 16, row);
 }
