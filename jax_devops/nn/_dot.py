@@ -162,7 +162,7 @@ def _grouped(x: Array, groups: Groups) -> Array:
     placed = jax.typeof(x).sharding
     names = [tuple(jax.tree.leaves([placed.spec[axis] for axis in group])) for group in groups]
     return _reshape(
-        lax.transpose(x, sum(groups, ())),
+        lax.transpose(x, sum(groups, ())) if _moves(x.shape, groups) else x,
         [math.prod(x.shape[axis] for axis in group) for group in groups],
         placed.update(spec=PartitionSpec(*names)),
     )

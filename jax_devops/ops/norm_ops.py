@@ -66,8 +66,10 @@ class _Plain:
         self.vectors = dict(zip(form.vectors, map(self._spread, vectors), strict=True))
         x = self._split(x)
         if form.centered:
-            # Twice, since the rounding of a large mean may be much of the spread.
-            x = self._center(x - lax.stop_gradient(self._mean(x)))
+            # Twice, since the rounding of a large mean may be much of the spread. Dropping a bit
+            # keeps XLA from fusing that rounding away in only some of its uses.
+            limits, mean = jnp.finfo(x.dtype), lax.stop_gradient(self._mean(x))
+            x = self._center(x - lax.reduce_precision(mean, limits.nexp, limits.nmant - 1))
         self.factor = lax.rsqrt(self._mean(x * x) + float(form.epsilon))
         self.normal = x * self.factor
 

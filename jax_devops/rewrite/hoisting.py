@@ -46,11 +46,15 @@ def _is_free(eqn: JaxprEqn) -> bool:
 def _frontier(program: ClosedJaxpr, known: Known) -> list[Var]:
     """The values from weights that the rest reads."""
     wanted = dict.fromkeys(x for x in jaxprs.variables(program.jaxpr.outvars) if known.get(x))
+    others = [eqn for eqn in program.eqns if eqn.primitive.name != "dot_general"]
+    read_as_it_lies = {*wanted, *(x for eqn in others for x in jaxprs.variables(eqn.invars))}
     for eqn in reversed(program.eqns):
         runs = not eqn.outvars or eqn.outvars[0] not in known
-        if not runs and eqn.outvars[0] in wanted and _is_free(eqn):
-            del wanted[eqn.outvars[0]]
-            runs = True
+        if not runs and eqn.outvars[0] in wanted:
+            # XLA's products read through a transpose as ours do, so both share one array.
+            folds = eqn.primitive.name == "transpose" and eqn.outvars[0] not in read_as_it_lies
+            if runs := folds or _is_free(eqn):
+                del wanted[eqn.outvars[0]]
         if runs:
             wanted.update(dict.fromkeys(x for x in jaxprs.variables(eqn.invars) if known.get(x)))
     return list(wanted)

@@ -73,7 +73,10 @@ def check(case, backend):
         assert a.dtype == b.dtype or (is_inexact(a.dtype) and not case.exact), case.label
     # A gradient is no more exact than the result that it derives from, whatever its own dtype.
     allowed = 0 if case.exact else max(tolerance(x.dtype) for x in jax.tree.leaves(got["result"]))
-    assert not (fault := mismatch(got, want, allowed)), fault
+    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
+        # That of a 16-bit weight beside float32 is itself rounded to 16 bits.
+        fault = mismatch(a, b, allowed and max(allowed, tolerance(a.dtype)))
+        assert not fault, f"{jax.tree_util.keystr(path)} {fault}"
 
 
 def all_cases():

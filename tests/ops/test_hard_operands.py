@@ -36,13 +36,17 @@ def harden(op, sample, dtype, kind):
     return arrays
 
 
+def small(op, dtype):
+    return tuple(sample for sample in op.info.small if not sample.only or dtype in sample.only)
+
+
 def is_slow(device, op, dtype):
     return is_spare_emulator(device) or (device.backend != "cpu" and dtype != "float32")
 
 
 @on(DEVICES, "op dtype", CASES, is_slow)
 def test_values(device, op, dtype):
-    samples = harness.accepted(device, op, dtype, tuple(op.info.small))
+    samples = harness.accepted(device, op, dtype, small(op, dtype))
     programs = {sample: harness.function(op, sample, device.backend) for sample in samples}
     for kind in KINDS if samples else ():
         operands = [harden(op, sample, dtype, kind) for sample in samples]
@@ -70,7 +74,7 @@ def error(got, want):
 )
 def test_gradient_kernels(device, op, dtype):
     """Where the problem itself magnifies rounding, the plain definition shows by how much."""
-    samples = with_float_result(op, dtype, op.info.small)
+    samples = with_float_result(op, dtype, small(op, dtype))
     for kind in KINDS:
         arguments = [
             (

@@ -55,6 +55,8 @@ def test_lowering_reaches_every_target_with_no_device(backend, platform):
     for call in calls_on(backend):
         with jd.use_backend(backend):
             found = targets(call.with_gradients, *call.operands(2), platform=platform)
+            if call.name == "max_pool":  # Another target gives its value under differentiation.
+                found |= targets(call.function, *call.operands(2), platform=platform)
         own = {f"{backend}_{name}" for name in (call.name, *call.sample.info.gradient_targets)}
         # The reverse pass may also call another op, as im2col's does.
         assert own <= found <= own | {f"{backend}_{name}" for name in REGISTRY}

@@ -24,7 +24,7 @@ def test_two_processes_on_loopback():
         for process in processes:
             output, _ = process.communicate(timeout=300)
             assert process.returncode == 0, output
-            assert "6 programs right on 4 devices" in output
+            assert "8 programs right on 4 devices" in output
     finally:
         for process in processes:
             process.kill()

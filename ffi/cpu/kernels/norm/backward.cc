@@ -59,7 +59,8 @@ void Differentiate(const Tile& tile, bool measured, Dz dz, Share<typename Tile::
   tile.AverageSets(Tile::kMeans);
   if (!tile.op.centered) Fill(means.first, C{0}, tile.lines());
   const auto dx = [](const Point<V>& p, V slope, V normal) JAX_DEVOPS_INLINED {
-    return Fma(normal, -p.means.second, Fma(slope, p.scale, -p.means.first)) * p.factor;
+    // g is rounded as it was for its mean, so a set of one element gets exactly 0.
+    return Fma(normal, -p.means.second, slope * p.scale - p.means.first) * p.factor;
   };
   if constexpr (!Tile::kGrouped) {
     // The pass that sums for the vectors writes dx too.
