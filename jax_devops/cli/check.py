@@ -15,7 +15,7 @@ from jax_devops.backend.base import BackendError
 from jax_devops.cli.info import describe_device, device_of
 from jax_devops.cli.output import abbreviate, first_line, progress, table
 from jax_devops.cli.workloads import LARGE, SMALL, select
-from jax_devops.core.compare import mismatch, tolerance
+from jax_devops.core.compare import gradient_mismatch, mismatch, tolerance
 from jax_devops.core.dtypes import FLOATS, NAMES
 from jax_devops.core.samples import Sample
 
@@ -79,10 +79,14 @@ def _check(case: Sample, backend: str, plain: Callable[..., Arrays], vmap: bool)
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises a failure as either.
         return outcome | {"status": "ERROR", "detail": first_line(error)}
     want = _expected(case, plain, examples, cotangent)
-    allowed = dict.fromkeys(got, 0 if case.info.exact else tolerance(case.dtype))
-    allowed["grad"] = tolerance(case.dtype)  # That of an exact op may be a sum, as im2col's is.
-    faults = (mismatch({mode: got[mode]}, {mode: want[mode]}, allowed[mode]) for mode in got)
-    detail = "; ".join(filter(None, faults))
+
+    def fault(mode: str) -> str | None:
+        pair = {mode: got[mode]}, {mode: want[mode]}
+        if mode == "grad":  # That of an exact op may be a sum, as im2col's is.
+            return gradient_mismatch(*pair, case.dtype)
+        return mismatch(*pair, 0 if case.info.exact else tolerance(case.dtype))
+
+    detail = "; ".join(filter(None, map(fault, got)))
     return outcome | {"status": "WRONG" if detail else "ok", "modes": list(got), "detail": detail}
 
 

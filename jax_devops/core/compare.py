@@ -65,6 +65,14 @@ def _mismatch(got: np.ndarray, want: np.ndarray, allowed: float | None) -> str |
     )
 
 
+def gradient_mismatch(got: Any, want: Any, dtype: Any) -> str | None:
+    """A gradient is no more exact than the result's `dtype`, nor than its own."""
+    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
+        if fault := mismatch(a, b, max(tolerance(dtype), tolerance(a.dtype))):
+            return f"{jax.tree_util.keystr(path, simple=True, separator=' ')} {fault}"
+    return None
+
+
 def mismatch(got: Any, want: Any, allowed: float | None = None) -> str | None:
     """Says where two trees of arrays differ, if they do.
 

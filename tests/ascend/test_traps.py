@@ -203,9 +203,11 @@ def test_attention_in_blocks_of_queries(npu, bias):
     q, k = normal(3, 1), normal(1_000_000, 1)
     q = np.broadcast_to(q, (6, 3, 1))
     npu.take_calls()
-    got = jd.attention(q, k, k, bias=bias, causal=True, backend="ascend").block_until_ready()
+    # With a mask, each block asks once which of its rows see a key.
+    options = {"bias": bias, "mask": np.ones((3, 1), bool), "causal": True}
+    got = jd.attention(q, k, k, **options, backend="ascend").block_until_ready()
     assert npu.take_calls().count("aclnnAny") == 2
-    wanted = jd.attention(q, k[:3], k[:3], bias=bias, causal=True, backend="xla")
+    wanted = jd.attention(q, k[:3], k[:3], **options, backend="xla")
     assert_all_close(got, wanted)
 
 

@@ -97,6 +97,13 @@ def mutate(random, call):
     return call._replace(operands=tuple(operands), results=tuple(results), attributes=attributes)
 
 
+def is_all_cancellation(call, result):
+    """The dx of rows of one element, which can be held only to the size of dy."""
+    if call.op != "norm_grad" or result.shape != call.operands[0].shape:
+        return False
+    return call.attributes["spatial_rank"] == 0 and result.shape[call.attributes["axis"]] == 1
+
+
 def is_right_or_refused(backend, call, rng):
     """Whether the handler accepted the call."""
     operands = raw.random_operands(call, rng)
@@ -109,6 +116,8 @@ def is_right_or_refused(backend, call, rng):
     if any(x.size for x in found):
         allowed = max(tolerance(x.dtype) for x in (*operands, *found))
         for ours, expected in zip(found, raw.meaning(call, operands), strict=False):
+            if is_all_cancellation(call, ours):
+                ours, expected = ours + operands[-1], expected + operands[-1]
             assert not (fault := mismatch(ours, expected.astype(ours.dtype), allowed)), (
                 fault,
                 call,

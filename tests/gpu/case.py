@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_devops.core import operands
-from jax_devops.core.compare import mismatch, tolerance
+from jax_devops.core.compare import gradient_mismatch, mismatch, tolerance
 from jax_devops.core.samples import Sample
 from tests.table.dtypes import is_inexact, widen
 
@@ -71,12 +71,9 @@ def check(case, backend):
     got, want = run(case, backend), _expected(case)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         assert a.dtype == b.dtype or (is_inexact(a.dtype) and not case.exact), case.label
-    # A gradient is no more exact than the result that it derives from, whatever its own dtype.
-    allowed = 0 if case.exact else max(tolerance(x.dtype) for x in jax.tree.leaves(got["result"]))
-    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
-        # That of a 16-bit weight beside float32 is itself rounded to 16 bits.
-        fault = mismatch(a, b, allowed and max(allowed, tolerance(a.dtype)))
-        assert not fault, f"{jax.tree_util.keystr(path)} {fault}"
+    coarsest = max((x.dtype for x in jax.tree.leaves(got["result"])), key=tolerance)
+    fault = mismatch(got, want, 0) if case.exact else gradient_mismatch(got, want, coarsest)
+    assert not fault, fault
 
 
 def all_cases():

@@ -69,7 +69,10 @@ def test_relative_accuracy_lasts_until_underflow(device, activation, dtype, x64)
     assert np.isnan(slope[-1])
 
 
-@on(DEVICES, "activation", [(name,) for name in ("relu", *GATES)], is_spare_emulator)
+WITH_BFLOAT16 = [device for device in DEVICES if device.name != "Ascend910"]
+
+
+@on(WITH_BFLOAT16, "activation", [(name,) for name in ("relu", *GATES)], is_spare_emulator)
 def test_extremes_of_16_bits_under_differentiation(device, activation):
     z = np.array([-1e30, -2, 0, 2, 1e30, np.inf], jax.numpy.bfloat16)
     dy = np.array([3, np.inf if activation == "relu" else 0, 0, 0, 3, 3], z.dtype)

@@ -9,7 +9,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from jax_devops.backend import ascend_limits
-from jax_devops.core.compare import mismatch, tolerance
+from jax_devops.core.compare import gradient_mismatch, mismatch, tolerance
 from tests.devices import DEVICES, LEADERS, is_spare, on
 from tests.ops import harness
 from tests.table import OPS
@@ -62,8 +62,8 @@ def plain_gradients(op, dtype, samples):
 def gradient_samples(op, dtype, tier):
     if tier == "typical":
         return typical(op, dtype)
+    samples = [s for s in getattr(op, tier) if not s.only or dtype in s.only]
     # NaN in the unwritten part of a cache must not reach the gradients.
-    samples = getattr(op, tier)
     return tuple(s for s in samples if s.finite or "kv_length" in s.operands)
 
 
@@ -110,7 +110,7 @@ def test_gradient(device, op, dtype, tier):
         if tier == "typical" and not op.info.exact:  # A sample with no gradient would test nothing.
             assert all(wanted[sample][name].any() for name in floats.keys() - op.info.constants)
     harness.fail_on(
-        (sample, mismatch(got, wanted[sample], tolerance(dtype)))
+        (sample, gradient_mismatch(got, wanted[sample], dtype))
         for sample, got in zip(samples, results, strict=True)
     )
 

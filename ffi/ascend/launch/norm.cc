@@ -5,6 +5,7 @@
 #include "ascend/launch.h"
 #include "ascend/launch/chunks.h"
 #include "ascend/launch/steps.h"
+#include "core/error.h"
 
 namespace jax_devops::ascend {
 namespace {
@@ -34,6 +35,7 @@ Array DivideByRms(Queue& queue, const Array& rows, double epsilon) {
 }  // namespace
 
 void Launch(const ops::Norm& op, Queue& queue) {
+  Require(op.dtype != Dtype::kF64, "CANN has no norm in float64");
   const int64_t width = op.channels / op.groups, size = op.channels * op.positions;
   const int64_t channel = op.channels_last ? 1 : op.positions;
   const int64_t position = op.channels_last ? op.channels : 1;
