@@ -10,6 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jax_devops.nn._conv_equation import conv_on_kernels, conv_refusal
+from jax_devops.rewrite.jaxprs import without_jits
 from tests.calls import assert_all_close
 
 NHWC = {"dimension_numbers": ("NHWC", "HWIO", "NHWC")}
@@ -111,7 +112,7 @@ def test_gradients_take_their_own_kernels_and_copy_no_image(x, w, options, input
         operands = [rng.standard_normal(v.aval.shape, np.float32) for v in equation.invars]
         assert conv_refusal(*(v.aval for v in equation.invars), **equation.params) is None
         ours = functools.partial(conv_on_kernels, **equation.params)
-        program = jax.make_jaxpr(ours)(*operands).jaxpr
+        program = without_jits(jax.make_jaxpr(ours)(*operands), outermost=True).jaxpr
         (call,) = (e for e in program.eqns if e.primitive.name.startswith("jax_devops"))
         assert call.primitive.name == f"jax_devops_{op}"
         images = 2 if op == "conv_weight_grad" else 1
