@@ -126,7 +126,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     with XLA. `fn` may also be a result of `accelerate` or `freeze`, and arrays may be
     `jax.ShapeDtypeStruct`s.
 
-    >>> report = jd.explain(lambda x: jax.nn.relu(x @ x), jnp.ones((64, 64)))
+    >>> report = jd.explain(lambda x: jax.nn.relu(x @ x), jnp.ones((128, 128)))
     >>> report.rows[0].call
     'gemm + relu'
     """

@@ -167,14 +167,16 @@ def _gemm(epilogue: Epilogue, freezing: bool) -> Match | None:
         first=product.node,
         flops=flops,
         flops_per_example=flops // count([size_of(batch)]),
-        drawback=_too_thin(*(count([size_of(x)]) for x in (summed, rows, columns))),
+        drawback=_drawback(flops, *(count([size_of(x)]) for x in (summed, rows, columns))),
         scales_weights=bool(terms.scales),
     )
 
 
-def _too_thin(depth: int, rows: int, columns: int) -> str | None:
+def _drawback(flops: int, depth: int, rows: int, columns: int) -> str | None:
     if depth == 1:
         return "it sums nothing, so XLA fuses it"
+    if flops <= 2**20 and min(rows, columns) > 1:  # With one row, the bytes of the weights count.
+        return "too small to pay for a call"
     return "XLA is faster on so few features" if max(depth, min(rows, columns)) <= 16 else None
 
 
