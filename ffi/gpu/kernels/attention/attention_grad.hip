@@ -21,19 +21,6 @@ namespace {
 
 using Op = ops::AttentionGrad;
 
-// Batch::At, without an address that the compiler could hold across the loop over examples.
-template <int N>
-JAX_DEVOPS_DEVICE auto OffsetsInLoop(const Batch<N>& batch, int64_t index) {
-  typename Batch<N>::Offsets at{};
-  for (int axis = batch.rank - 1; axis > 0; axis -= 1 + UnhoistableZero(index)) {
-    const int64_t position = index % batch.dims[axis];
-    index /= batch.dims[axis];
-    for (int i = 0; i < N; ++i) at.of[i] += position * batch.strides[i][axis];
-  }
-  for (int i = 0; i < N; ++i) at.of[i] += index * batch.strides[i][0];
-  return at;
-}
-
 // A block's part of the bias or the mask, from its first row on.
 struct Plane {
   const void* array;

@@ -150,19 +150,6 @@ JAX_DEVOPS_DEVICE void FindStatistics(const PlainParams<Grad>& p) {
   static_cast<C*>(op.delta)[at[Grad::kLse] + query] = total == 0 ? 0 : weighted / total;
 }
 
-// Batch::At for use in a loop, across which the compiler would hold the address of the strides.
-template <int N>
-JAX_DEVOPS_DEVICE auto OffsetsInLoop(const Batch<N>& batch, int64_t index) {
-  typename Batch<N>::Offsets at{};
-  for (int axis = batch.rank - 1;; axis -= 1 + UnhoistableZero(index)) {
-    const int64_t rest = axis > 0 ? index / batch.dims[axis] : 0;
-    const int64_t position = axis > 0 ? index - rest * batch.dims[axis] : index;
-    for (int i = 0; i < N; ++i) at.of[i] += position * batch.strides[i][Max(axis, 0)];
-    if (axis <= 0) return at;
-    index = rest;
-  }
-}
-
 // Adds one example's part of a row of the result, and writes its part of dbias.
 template <class T>
 JAX_DEVOPS_DEVICE void AddExample(const PlainParams<Grad>& p, int64_t index, int64_t row,

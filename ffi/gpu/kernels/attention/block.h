@@ -50,6 +50,19 @@ JAX_DEVOPS_DEVICE const Params& Reloaded(const Params& params, Index position) {
   return (&params)[Uniform(UnhoistableZero(position))];
 }
 
+// Batch::At, without an address that the compiler could hold across a loop over examples.
+template <int N>
+JAX_DEVOPS_DEVICE auto OffsetsInLoop(const Batch<N>& batch, int64_t index) {
+  typename Batch<N>::Offsets at{};
+  for (int axis = batch.rank - 1; axis > 0; axis -= 1 + UnhoistableZero(index)) {
+    const int64_t position = index % batch.dims[axis];
+    index /= batch.dims[axis];
+    for (int i = 0; i < N; ++i) at.of[i] += position * batch.strides[i][axis];
+  }
+  for (int i = 0; i < N; ++i) at.of[i] += index * batch.strides[i][0];
+  return at;
+}
+
 // Keeps what leads to `value` out of AMD's packed instructions. Those take no literals, so each of
 // their constants would hold two scalar registers across the loops around it.
 JAX_DEVOPS_DEVICE float Unpacked(float value) {
