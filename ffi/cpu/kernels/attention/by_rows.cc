@@ -2,6 +2,7 @@
 // then the whole cost, so they are used where they lie, a block at a time for all the rows.
 #include "cpu/kernels/attention/rows.h"
 #include "cpu/kernels/gemm/matrix.h"
+#include "cpu/kernels/prefetch.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::attention {
 namespace {
@@ -24,7 +25,7 @@ struct Block {
   int64_t stride, keys, width, ahead;
 
   JAX_DEVOPS_SIMD Vec<T> Read(const T* from, int64_t lanes) const {
-    __builtin_prefetch(from + ahead, 0, 2);
+    PrefetchLater(from + ahead);
     return Load(from, lanes);
   }
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cpu/kernels/gemm/matrix.h"
+#include "cpu/kernels/prefetch.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
 
@@ -10,7 +11,7 @@ struct Fetch {
   int64_t stride = kLineBytes;
 
   JAX_DEVOPS_SIMD void Step() {
-    __builtin_prefetch(at, 0, 2);
+    PrefetchLater(at);
     at = Min(at + stride, last);
   }
 };
@@ -59,7 +60,7 @@ class Lookahead {
   }
 
   JAX_DEVOPS_SIMD void FetchNow(int64_t lines) {
-    for (; lines > 0 && runs_ > 0; --lines, Skip(1)) __builtin_prefetch(run_ + offset_, 0, 2);
+    for (; lines > 0 && runs_ > 0; --lines, Skip(1)) PrefetchLater(run_ + offset_);
   }
 
   const char* run_ = nullptr;

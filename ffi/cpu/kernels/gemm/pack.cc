@@ -1,5 +1,6 @@
 #include "cpu/kernels/gemm/block.h"
 #include "cpu/kernels/gemm/pairs.h"
+#include "cpu/kernels/prefetch.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
 namespace {
@@ -16,7 +17,7 @@ void PackRows(const T* from, int64_t step, int64_t rows, int64_t columns, F* to,
         const T* source = from + k * step + j;
         JAX_DEVOPS_UNROLL for (int v = 0; v < kTileVectors; ++v) {
           if (v * kLanes<F> * sizeof(T) % kLineBytes == 0) {
-            __builtin_prefetch(source + ahead + v * kLanes<F>, 0, 2);
+            PrefetchLater(source + ahead + v * kLanes<F>);
           }
           Store(to + j * depth + k * kPanel<F> + v * kLanes<F>, Load(source + v * kLanes<F>));
         }

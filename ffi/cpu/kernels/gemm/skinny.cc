@@ -4,6 +4,7 @@
 // gives neighbouring ones, which end before the hardware's prefetch is up to speed.
 #include "cpu/kernels/gemm/block.h"
 #include "cpu/kernels/gemm/product.h"
+#include "cpu/kernels/prefetch.h"
 #include "cpu/kernels/tasks.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
@@ -42,7 +43,7 @@ JAX_DEVOPS_SIMD void AddPatch(const F* a, Strides a_strides, int64_t m, const T*
     JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) {
       const T* source = b + k * b_stride + v * kLanes<T>;
       if (kPerRow == 0 && v * kLanes<T> * sizeof(T) % kLineBytes == 0) {
-        __builtin_prefetch(source + later.first, 0, 2);
+        PrefetchLater(source + later.first);
       }
       patch[k][v] = Load(source, lanes);
     }
@@ -50,7 +51,7 @@ JAX_DEVOPS_SIMD void AddPatch(const F* a, Strides a_strides, int64_t m, const T*
 #pragma GCC unroll 1
   for (int64_t i = 0; i < m; ++i, a += a_strides.row, sums += stride) {
     JAX_DEVOPS_UNROLL for (int line = 0; line < kPerRow; ++line) {
-      __builtin_prefetch(b + later.shares[i * kPerRow + line], 0, 2);
+      PrefetchLater(b + later.shares[i * kPerRow + line]);
     }
     Vec<T> row[V];
     JAX_DEVOPS_UNROLL for (int v = 0; v < V; ++v) row[v] = Load(sums + v * kLanes<T>);
@@ -145,7 +146,7 @@ template <int R, class T, class F>
     JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) left[r] = Load(a + r * a_stride + k);
     JAX_DEVOPS_UNROLL for (int c = 0; c < kStreams; ++c) {
       // One row keeps up with memory unaided, and would lose a fifth to this within the cache.
-      if (R > 1) __builtin_prefetch(reinterpret_cast<const char*>(columns.starts[c]) + ahead, 0, 2);
+      if (R > 1) PrefetchLater(reinterpret_cast<const char*>(columns.starts[c]) + ahead);
       const Vec<T> right = Load(columns.starts[c] + k, lanes);
       JAX_DEVOPS_UNROLL for (int r = 0; r < R; ++r) tile[r][c] = Fma(left[r], right, tile[r][c]);
     }

@@ -5,6 +5,7 @@
 #include "cpu/kernels/gemm/block.h"
 #include "cpu/kernels/gemm/epilogue.h"
 #include "cpu/kernels/gemm/pairs.h"
+#include "cpu/kernels/prefetch.h"
 
 namespace jax_devops::cpu::JAX_DEVOPS_ISA::products {
 
@@ -49,7 +50,7 @@ struct PanelCopy {
     JAX_DEVOPS_UNROLL for (int v = 0; v < kTileVectors; ++v) {
       // The end of a piece, since its start may share a line with the panel before.
       if (v * kLanes<T> * sizeof(T) % kLineBytes == 0) {
-        __builtin_prefetch(ahead + kPanel<T> - 1 - v * kLanes<T>, 0, 2);
+        PrefetchLater(ahead + kPanel<T> - 1 - v * kLanes<T>);
       }
       Store(to + v * kLanes<T>, Load(source + v * kLanes<T>));
     }
@@ -64,9 +65,7 @@ struct StripFetch {
   int64_t stride, jump = kTileRows / 2 * stride;
 
   JAX_DEVOPS_SIMD void Step() {
-    JAX_DEVOPS_UNROLL for (int r = 0; r < kTileRows / 2; ++r) {
-      __builtin_prefetch(at + r * stride, 0, 2);
-    }
+    JAX_DEVOPS_UNROLL for (int r = 0; r < kTileRows / 2; ++r) { PrefetchLater(at + r * stride); }
     at += jump + kUnroll, jump = -jump;
   }
 };
