@@ -96,3 +96,8 @@ def shared_axes(
     shared = [axis for axis in batch if target.shape[axis] == 1 and ct.shape[axis] != 1]
     both = [axis for axis in shared if other.shape[axis] == 1]
     return sum_axes(ct, both), tuple(axis for axis in shared if axis not in both)
+
+
+def count(shape: Sequence[Any]) -> int:
+    """The number of elements, for weighing work. A symbolic size counts as 64."""
+    return math.prod(64 if jax.export.is_symbolic_dim(n) else n for n in shape)

@@ -1,6 +1,6 @@
 """Whether a result is close enough to another: the one scheme of `check`, `bench` and the tests."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -65,12 +65,18 @@ def _mismatch(got: np.ndarray, want: np.ndarray, allowed: float | None) -> str |
     )
 
 
+def _first_mismatch(got: Any, want: Any, allowed: Callable[[Any], float | None]) -> str | None:
+    """`allowed` takes the dtype of each array in `got`."""
+    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
+        a = np.asarray(a)
+        if fault := _mismatch(a, np.asarray(b), allowed(a.dtype)):
+            return f"{jax.tree_util.keystr(path, simple=True, separator=' ')} {fault}".strip()
+    return None
+
+
 def gradient_mismatch(got: Any, want: Any, dtype: Any) -> str | None:
     """A gradient is no more exact than the result's `dtype`, nor than its own."""
-    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
-        if fault := mismatch(a, b, max(tolerance(dtype), tolerance(a.dtype))):
-            return f"{jax.tree_util.keystr(path, simple=True, separator=' ')} {fault}"
-    return None
+    return _first_mismatch(got, want, lambda own: max(tolerance(dtype), tolerance(own)))
 
 
 def mismatch(got: Any, want: Any, allowed: float | None = None) -> str | None:
@@ -79,7 +85,4 @@ def mismatch(got: Any, want: Any, allowed: float | None = None) -> str | None:
     `allowed` is a share of each wanted array's own largest value, and by default the `tolerance` of
     its dtype in `got`. Integers, NaN and infinities must match.
     """
-    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
-        if fault := _mismatch(np.asarray(a), np.asarray(b), allowed):
-            return f"{jax.tree_util.keystr(path, simple=True, separator=' ')} {fault}".strip()
-    return None
+    return _first_mismatch(got, want, lambda _: allowed)

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_devops.backend.choice import BackendName, Choice
-from jax_devops.core.arrays import staged, vary_alike, with_rank
+from jax_devops.core.arrays import count, staged, vary_alike, with_rank
 from jax_devops.core.checks import Checks
 from jax_devops.core.dtypes import FLOATS
 from jax_devops.nn._fallback import must_fall_back, names_algorithm
@@ -35,8 +35,6 @@ _traceable = jax.jit(_original, static_argnums=(2, 3, 4), static_argnames="out_s
 
 # A transposed copy is read out of order and written, which costs about this many plain reads.
 _COPY_COST = 4
-# What a symbolic size counts as when costs are compared.
-_NOMINAL_SIZE = 64
 
 
 class _Side(NamedTuple):
@@ -68,8 +66,7 @@ class _Arrangement(NamedTuple):
 
 
 def _count(shape: Sequence[Any], axes: Axes | None = None) -> int:
-    sizes = shape if axes is None else [shape[axis] for axis in axes]
-    return math.prod(_NOMINAL_SIZE if jax.export.is_symbolic_dim(n) else n for n in sizes)
+    return count(shape if axes is None else [shape[axis] for axis in axes])
 
 
 def _moves(shape: Sequence[Any], groups: Groups) -> bool:

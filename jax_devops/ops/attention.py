@@ -295,6 +295,12 @@ def _are_known(*numbers: Any) -> bool:
     return all(isinstance(number, (int, np.integer)) for number in numbers)
 
 
+def _reach(causal: bool, window: Any) -> tuple[int, int]:
+    """How far to the left and to the right of its position a query sees."""
+    left, right = (WIDEST, WIDEST) if window is None else map(int, window)
+    return left, 0 if causal else right
+
+
 def _flops(
     result: Any,
     q: Any,
@@ -313,8 +319,7 @@ def _flops(
     if _are_known(keys, kv_length):
         keys = min(keys, max(int(kv_length), 0))
     seen = queries * keys
-    left, right = (WIDEST, WIDEST) if window is None else map(int, window)
-    right = 0 if causal else right
+    left, right = _reach(causal, window)
     if _are_known(queries, keys, q_offset) and (causal or window is not None):
         positions = range(int(q_offset), int(q_offset) + queries)
         seen = sum(max(min(at + right + 1, keys) - max(at - left, 0), 0) for at in positions)
@@ -341,9 +346,9 @@ def _unread(
         return 0
     first, stop = 0, min(keys, int(kv_length)) if _are_known(kv_length) else keys
     if _are_known(q_offset) and (causal or window is not None):
-        left, right = (WIDEST, WIDEST) if window is None else map(int, window)
+        left, right = _reach(causal, window)
         first = max(int(q_offset) - left, 0)
-        stop = min(stop, int(q_offset) + queries + (0 if causal else right))
+        stop = min(stop, int(q_offset) + queries + right)
     hidden = keys - max(stop - first, 0)
     return hidden * sum(x.size // keys * x.dtype.itemsize for x in (k, v))
 

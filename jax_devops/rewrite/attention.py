@@ -14,12 +14,13 @@ import numpy as np
 from jax import Array, lax
 
 from jax_devops.backend.choice import choose
+from jax_devops.core.arrays import count
 from jax_devops.core.checks import Real
 from jax_devops.core.dtypes import compute_dtype, widen
 from jax_devops.ops.attention_ops import attention_op
 from jax_devops.ops.attention_plain import OPTIONAL, Form
 from jax_devops.rewrite.counts import flops_of
-from jax_devops.rewrite.graph import Node, count
+from jax_devops.rewrite.graph import Node
 from jax_devops.rewrite.masks import Bound, Condition, Mask, all_hold, conditions, switch
 from jax_devops.rewrite.match import Match, Miss, Step, common_dtype, fold
 from jax_devops.rewrite.products import dot_precision

@@ -7,9 +7,10 @@ from typing import Any
 
 import jax
 
+from jax_devops.core.arrays import count
 from jax_devops.core.op import Op
 from jax_devops.rewrite import jaxprs
-from jax_devops.rewrite.graph import CAST, MOVES, count
+from jax_devops.rewrite.graph import CAST, MOVES
 
 _NO_ARITHMETIC = {
     *MOVES,

@@ -21,8 +21,6 @@ from jax_devops.rewrite.jaxprs import Atom, Link
 RESHAPES = {"reshape", "squeeze", "expand_dims", "copy", "pvary"}
 MOVES = {*RESHAPES, "transpose", "broadcast_in_dim"}
 CAST = "convert_element_type"
-# What a symbolic size counts as when work is weighed.
-_NOMINAL_SIZE = 64
 
 # How scalars that a program works out, such as `jnp.sqrt(depth)`, are folded.
 ON_SCALARS: dict[str, Callable[..., Any]] = {
@@ -52,10 +50,6 @@ ON_SCALARS: dict[str, Callable[..., Any]] = {
 # The scalars that leave the other operand as it is, on the left and on the right.
 _NEUTRAL = {"add": (0, 0), "sub": (None, 0), "mul": (1, 1), "div": (None, 1), "max": (-np.inf,) * 2}
 _NEUTRAL_BOOLS = {"and": (True, True), "or": (False, False)}
-
-
-def count(shape: Sequence[Any]) -> int:
-    return math.prod(_NOMINAL_SIZE if jax.export.is_symbolic_dim(n) else n for n in shape)
 
 
 def is_real(dtype: Any) -> bool:

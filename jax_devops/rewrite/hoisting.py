@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
+from jax_devops.core.arrays import count
 from jax_devops.rewrite import jaxprs
-from jax_devops.rewrite.graph import CAST, RESHAPES, count, is_real
+from jax_devops.rewrite.graph import CAST, RESHAPES, is_real
 from jax_devops.rewrite.jaxprs import Call, Nested
 
 # The variables that are known before the call, and whether each depends on a weight.

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
+from jax_devops.core.arrays import count
 from jax_devops.core.dtypes import compute_dtype
 from jax_devops.ops.norm import group_norm, layer_norm, rms_norm
 from jax_devops.rewrite.activations import Epilogue, epilogues
-from jax_devops.rewrite.graph import Node, count
+from jax_devops.rewrite.graph import Node
 from jax_devops.rewrite.match import (
     Match,
     Miss,

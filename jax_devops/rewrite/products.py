@@ -10,12 +10,13 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
+from jax_devops.core.arrays import count
 from jax_devops.core.dtypes import compute_dtype
 from jax_devops.nn._conv_equation import conv_on_kernels, conv_refusal
 from jax_devops.nn._dot import dot_as_gemm, dot_refusal
 from jax_devops.rewrite.activations import Epilogue, epilogues
 from jax_devops.rewrite.counts import flops_of
-from jax_devops.rewrite.graph import Node, count
+from jax_devops.rewrite.graph import Node
 from jax_devops.rewrite.match import Match, Miss, Step, common_dtype, fold, names_of
 from jax_devops.rewrite.views import Arrays, Labels, View, atoms, fresh_axes, size_of
 

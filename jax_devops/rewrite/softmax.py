@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
+from jax_devops.core.arrays import count
 from jax_devops.ops.softmax import softmax as softmax_op
 from jax_devops.rewrite import jaxprs
-from jax_devops.rewrite.graph import Graph, Node, count
+from jax_devops.rewrite.graph import Graph, Node
 from jax_devops.rewrite.match import Match, common_dtype
 from jax_devops.rewrite.views import Arrays, Labels, View, atoms, size_of
 

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
+from jax_devops.core.arrays import count
 from jax_devops.core.op import Op
 from jax_devops.ops.gemm import gemm_op
 from jax_devops.ops.gemm_stacked import gemm_in_stack
 from jax_devops.rewrite import jaxprs
-from jax_devops.rewrite.graph import CAST, RESHAPES, count
+from jax_devops.rewrite.graph import CAST, RESHAPES
 from jax_devops.rewrite.jaxprs import Atom, Call
 
 _INDEX = jax.core.ShapedArray((), np.dtype(np.int32))
